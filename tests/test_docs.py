@@ -1,0 +1,42 @@
+"""Runs the Python blocks of the README and of each page under docs/, top to bottom, in one namespace per page."""
+
+import re
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PYTHON_BLOCK = re.compile(r"^( *)```python\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+
+def python_blocks(markdown):
+    """Each block starts with blank lines, so that a traceback gives the line of the page."""
+    return [
+        "\n" * markdown.count("\n", 0, match.start("code")) + textwrap.dedent(match["code"])
+        for match in PYTHON_BLOCK.finditer(markdown)
+    ]
+
+
+PAGES = {
+    page.relative_to(ROOT).as_posix(): blocks
+    for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+    if (blocks := python_blocks(page.read_text(encoding="utf-8")))
+}
+
+
+def test_blocks_are_found():
+    markdown = "```sh\nmake\n```\n```python\na = 1\n```\n- In a list:\n  ```python\n  b = 2\n  ```\n"
+    assert python_blocks(markdown) == ["\n" * 4 + "a = 1\n", "\n" * 8 + "b = 2\n"]
+    assert "docs/recurrent.md" in PAGES
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Snippets may write checkpoints.
+    module = types.ModuleType("snippets")
+    monkeypatch.setitem(sys.modules, module.__name__, module)  # Dataclasses look their module up by name.
+    for block in PAGES[page]:
+        exec(compile(block, ROOT / page, "exec"), vars(module))  # noqa: S102

@@ -1,0 +1,27 @@
+# The layers and their kernels. They need neither Python nor XLA, so the native tests link them too.
+add_library(layers STATIC
+  base/cpu.cc base/scratch.cc base/team.cc
+  kernels/backend.cc
+  layers/batch_norm.cc layers/blocking.cc layers/brgemm.cc layers/compressed_kernel.cc layers/dense.cc layers/gemm.cc
+  layers/recurrent_backward.cc layers/recurrent_forward.cc layers/sequences.cc layers/weights.cc)
+target_compile_features(layers PUBLIC cxx_std_20)
+target_include_directories(layers PUBLIC .)
+# Kernels say where they fuse a multiply-add, so that a value recomputed in the backward pass has the same bits.
+target_compile_options(layers PUBLIC -Wall -Wextra PRIVATE -ffp-contract=off)
+set_target_properties(layers PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+
+function(add_instruction_set name)
+  target_sources(layers PRIVATE kernels/isa/${name}.cc)
+  set_source_files_properties(kernels/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mbmi2 -mpopcnt)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512 ${AVX512})
+  add_instruction_set(avx512_vnni ${AVX512} -mavx512vnni)
+  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+  add_instruction_set(amx)
+endif()

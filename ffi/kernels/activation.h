@@ -1,0 +1,111 @@
+// Activations and their derivatives. NaN passes through each of them; docs/precision.md states the error bounds.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace jax_xsmm {
+namespace {
+
+inline Vec Clamp(Vec x, float limit) { return AtMost(AtLeast(x, Splat(-limit)), Splat(limit)); }
+
+// exp(x) = power * (1 + rest), for |x| <= 88. Keeping the 1 apart keeps exp(x) - 1 accurate near zero.
+struct Exponential {
+  Vec power, rest;
+
+  explicit Exponential(Vec x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits.
+    const Vec shifted = Fma(x, Splat(1.44269504f), Splat(kRounder)), n = shifted - kRounder;
+    const Vec r = Fma(n, Splat(-1.42860677e-6f), Fma(n, Splat(-0.693145752f), x));  // x - n ln 2, in two parts.
+    // A minimax fit of (exp(r) - 1 - r) / r^2 on |r| <= ln(2) / 2.
+    Vec polynomial = Splat(0.00138825101f);
+    polynomial = Fma(polynomial, r, Splat(0.00836658047f));
+    polynomial = Fma(polynomial, r, Splat(0.0416672018f));
+    polynomial = Fma(polynomial, r, Splat(0.166665432f));
+    polynomial = Fma(polynomial, r, Splat(0.499999981f));
+    power = Vec(Words(shifted) << 23);
+    rest = Fma(polynomial, r * r, r);
+  }
+};
+
+inline Vec Sigmoid(Vec x) {
+  const Exponential e(Clamp(-x, 88));
+  return Divide(Splat(1), Fma(e.power, e.rest, e.power + 1));
+}
+
+inline Vec Tanh(Vec x) {
+  const Exponential e(Clamp(x + x, 20));
+  const Vec minus_one = Fma(e.power, e.rest, e.power - 1);
+  return Divide(minus_one, minus_one + 2);
+}
+
+// Each activation has Value(z), and Backward(dy, kept), where `kept` is z if kKeepsInput and the value if not.
+struct Identity {
+  static constexpr bool kKeepsInput = false;
+  static Vec Value(Vec z) { return z; }
+  static Vec Backward(Vec dy, Vec) { return dy; }
+};
+
+struct Relu {
+  static constexpr bool kKeepsInput = false;
+  static Vec Value(Vec z) { return AtLeast(z, Vec{}); }
+  static Vec Backward(Vec dy, Vec y) { return y > 0 ? dy : Vec{}; }
+};
+
+struct Logistic {
+  static constexpr bool kKeepsInput = false;
+  static Vec Value(Vec z) { return Sigmoid(z); }
+  static Vec Backward(Vec dy, Vec y) { return dy * (y * (1 - y)); }
+};
+
+struct HyperbolicTangent {
+  static constexpr bool kKeepsInput = false;
+  static Vec Value(Vec z) { return Tanh(z); }
+  static Vec Backward(Vec dy, Vec y) { return dy * Fma(-y, y, Splat(1)); }
+};
+
+// z * sigmoid(g(z)). Clamping z, where the sigmoid has long saturated, gives the limits at infinity.
+template <class Gate>
+struct SelfGated {
+  static constexpr bool kKeepsInput = true;
+  static Vec Value(Vec z) { return AtLeast(z, Splat(-100)) * Sigmoid(Gate::Value(z)); }
+  static Vec Backward(Vec dy, Vec z) {
+    z = Clamp(z, 100);
+    // The smaller of s and 1 - s, since a subtraction would lose its digits.
+    const Vec g = Gate::Value(z), small = Sigmoid(g > 0 ? -g : g), large = 1 - small;
+    return dy * Fma(z * Gate::Slope(z), small * large, g > 0 ? large : small);
+  }
+};
+
+struct SiluGate {
+  static Vec Value(Vec z) { return z; }
+  static Vec Slope(Vec) { return Splat(1); }
+};
+
+// The tanh approximation, which is JAX's default: (1 + tanh(u)) / 2 is sigmoid(2u).
+struct GeluGate {
+  static constexpr float kLinear = 1.5957691216057308f, kCubic = 0.044715f * kLinear;
+  static Vec Value(Vec z) { return z * Fma(z * z, Splat(kCubic), Splat(kLinear)); }
+  static Vec Slope(Vec z) { return Fma(z * z, Splat(3 * kCubic), Splat(kLinear)); }
+};
+
+// Calls body with an instance of the activation's type, so that the choice is made outside its loops.
+template <class Body>
+[[gnu::always_inline]] inline void WithActivation(Activation activation, const Body& body) {
+  switch (activation) {
+    case Activation::kNone:
+      return body(Identity{});
+    case Activation::kRelu:
+      return body(Relu{});
+    case Activation::kSigmoid:
+      return body(Logistic{});
+    case Activation::kTanh:
+      return body(HyperbolicTangent{});
+    case Activation::kGelu:
+      return body(SelfGated<GeluGate>{});
+    case Activation::kSilu:
+      return body(SelfGated<SiluGate>{});
+  }
+}
+
+}  // namespace
+}  // namespace jax_xsmm

@@ -1,0 +1,121 @@
+// Element-wise passes over a block that is still in cache.
+#pragma once
+
+#include "kernels/activation.h"
+
+namespace jax_xsmm {
+namespace {
+
+// Rounds half to even, saturates, and takes NaN to 0.
+inline Words ToIntegers(Vec x, float low, float high) {
+  x = AtMost(AtLeast(x == x ? x : Vec{}, Splat(low)), Splat(high));
+  const Vec rounder = Vec((Words(x) & 0x80000000) | Words(Splat(0x1p23f)));
+  x = Vec(Words(x) & 0x7FFFFFFF) < 0x1p23f ? x + rounder - rounder : x;
+  const Ints too_large = x >= 0x1p31f;  // The largest int32 is no float32.
+  return Words(too_large ? Ints{} + INT32_MAX : __builtin_convertvector(too_large ? Vec{} : x, Ints));
+}
+
+[[gnu::flatten]] void Convert(Matrix from, Matrix to, Index rows, Index columns) {
+  const auto each = [&](auto store) {
+    for (Index row = 0; row < rows; ++row) {
+      const Pointer source = from.Row(row), target = to.Row(row);
+      ForEachVector(columns, [&](Index i, auto lanes) {
+        const Vec x = source.type == Type::kS32
+                          ? __builtin_convertvector(Load<Ints>(source.as<int32_t>() + i, lanes), Vec)
+                          : LoadFloats(source, i, lanes);
+        store(target, i, x, lanes);
+      });
+    }
+  };
+  if (to.origin.type == Type::kS32) {
+    each([](Pointer target, Index i, Vec x, auto lanes) {
+      Store(target.as<int32_t>() + i, ToIntegers(x, -0x1p31f, 0x1p31f), lanes);
+    });
+  } else if (SizeOf(to.origin.type) == 1) {
+    const float low = to.origin.type == Type::kS8 ? -128 : 0;
+    each([low](Pointer target, Index i, Vec x, auto lanes) {
+      Store(target.as<uint8_t>() + i, ToBytes(ToIntegers(x, low, low + 255)), lanes);
+    });
+  } else {
+    each([](Pointer target, Index i, Vec x, auto lanes) { StoreFloats(target, i, x, lanes); });
+  }
+}
+
+[[gnu::flatten]] void Activate(Activation activation, Matrix values, const float* bias, Matrix kept, Index rows,
+                               Index columns) {
+  WithActivation(activation, [&](auto function) {
+    for (Index row = 0; row < rows; ++row) {
+      float *const own = values.Row(row).as<float>(), *const keep = kept.Row(row).as<float>();
+      ForEachVector(columns, [&](Index i, auto lanes) {
+        Vec z = LoadFloats(own + i, lanes);
+        if (bias) z += LoadFloats(bias + i, lanes);
+        const Vec y = function.Value(z);
+        Store(own + i, y, lanes);
+        if (keep) Store(keep + i, function.kKeepsInput ? z : y, lanes);
+      });
+    }
+  });
+}
+
+[[gnu::flatten]] void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, float* sums,
+                                         Index rows, Index columns) {
+  constexpr Index kRowsAtOnce = 4;
+  WithActivation(activation, [&](auto function) {
+    for (Index first = 0; first < rows; first += kRowsAtOnce) {
+      const Index end = Min(rows, first + kRowsAtOnce);
+      ForEachVector(columns, [&](Index i, auto lanes) {
+        Vec sum{};
+        for (Index row = first; row < end; ++row) {
+          Vec gradient = LoadFloats(dy.origin, row * dy.stride + i, lanes);
+          if (kept) gradient = function.Backward(gradient, LoadFloats(kept.origin, row * kept.stride + i, lanes));
+          if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);
+          sum += gradient;
+        }
+        if (sums) Store(sums + i, LoadFloats(sums + i, lanes) + sum, lanes);
+      });
+    }
+  });
+}
+
+[[gnu::flatten]] void Combine(BinaryOp op, Matrix values, float factor, Matrix operand, Index column_stride, Index rows,
+                              Index columns) {
+  const auto each = [&](auto function) {
+    for (Index row = 0; row < rows; ++row) {
+      float *const own = values.Row(row).as<float>(), *const other = operand.Row(row).as<float>();
+      ForEachVector(columns, [&](Index i, auto lanes) {
+        const Vec right = column_stride ? LoadFloats(other + i, lanes) : Splat(*other);
+        Store(own + i, function(LoadFloats(own + i, lanes), right * factor), lanes);
+      });
+    }
+  };
+  switch (op) {
+    case BinaryOp::kAdd:
+      return each([](Vec a, Vec b) { return a + b; });
+    case BinaryOp::kMultiply:
+      return each([](Vec a, Vec b) { return a * b; });
+    case BinaryOp::kMax:
+      return each([](Vec a, Vec b) { return b == b ? AtLeast(a, b) : b; });
+    case BinaryOp::kMin:
+      return each([](Vec a, Vec b) { return b == b ? AtMost(a, b) : b; });
+  }
+}
+
+// The compiler vectorises these three well enough.
+uint32_t SumBytes(Pointer bytes, Index count) {
+  const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
+  uint32_t sum = 0;
+  for (Index i = 0; i < count; ++i) sum += uint8_t(bytes.as<uint8_t>()[i] ^ flip);
+  return sum - flip * count;
+}
+
+void AddScaledBytes(uint32_t* __restrict sums, Pointer bytes, uint32_t factor, Index count) {
+  const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
+  for (Index i = 0; i < count; ++i) sums[i] += factor * ((bytes.as<uint8_t>()[i] ^ flip) - flip);
+}
+
+void AddOffsets(uint32_t* __restrict sums, uint32_t offset, const uint32_t* offsets, Index count) {
+  for (Index i = 0; i < count; ++i) sums[i] += offset + offsets[i];
+}
+
+}  // namespace
+}  // namespace jax_xsmm

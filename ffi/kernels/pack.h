@@ -1,0 +1,161 @@
+// Packing: conversion to the words that a product reads, with a transpose where the source runs the other way.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace jax_xsmm {
+namespace {
+
+// Reads elements of type Source (uint16_t is bfloat16) as words of a format.
+template <class Source, Format kFormat>
+struct Reader {
+  static constexpr int kPerWord = ElementsPerWord(kFormat), kBits = 32 / kPerWord;
+  static constexpr uint32_t kFlip = kFormat == Format::kFlippedBytes ? 0x80808080 : 0;
+
+  // One element in the low bits of each lane.
+  template <class Lanes>
+  static Words Elements(const Source* from, Lanes lanes) {
+    if constexpr (sizeof(Source) == 1) {
+      const Words bytes = Widen(Load<Bytes>(from, lanes));
+      return Source(-1) < 0 && kPerWord == 2 ? ((bytes ^ 0x80) - 0x80) & 0xFFFF : bytes;
+    } else if constexpr (kFormat == Format::kF32) {
+      return Words(LoadFloats(from, lanes));
+    } else if constexpr (sizeof(Source) == 2) {
+      return Widen(Load<Halves>(from, lanes));
+    } else {
+      const Words rounded = RoundToUpperHalf(LoadFloats(from, lanes));
+      return kPerWord == 2 ? rounded >> 16 : rounded & 0xFFFF0000;
+    }
+  }
+
+  // One word for each of several neighbouring outer indices, of which `depth` elements remain.
+  template <class Lanes>
+  static Words Across(const Source* from, Index stride, Index depth, Lanes lanes) {
+    Words words = Elements(from, lanes);
+    for (int i = 1; i < kPerWord; ++i) {
+      if (i < depth) words |= Elements(from + i * stride, lanes) << (i * kBits);
+    }
+    return words ^ kFlip;  // Flipped padding is harmless: the other operand's is zero.
+  }
+
+  // Consecutive words of one outer index.
+  static Words Along(const Source* from, Index depth) {
+    const bool whole = depth >= kLanes * kPerWord;
+    if constexpr (kPerWord == 1) {
+      return whole ? Elements(from, Whole{}) : Elements(from, int(depth));
+    } else if constexpr (sizeof(Source) * kPerWord == kWordBytes) {
+      return (whole ? Load<Words>(from) : Load<Words>(from, int(depth))) ^ kFlip;
+    } else {
+      if (whole) return Join(ToHalves(Elements(from, Whole{})), ToHalves(Elements(from + kLanes, Whole{})));
+      const Words high = depth > kLanes ? Elements(from + kLanes, int(depth - kLanes)) : Words{};
+      return Join(ToHalves(Elements(from, int(Min(depth, kLanes)))), ToHalves(high));
+    }
+  }
+};
+
+template <class Source, Format kFormat>
+[[gnu::flatten]] void PackAs(const Pack& arguments) {
+  using Read = Reader<Source, kFormat>;
+  constexpr Index kPerWord = Read::kPerWord, kRowsAhead = 8;
+  const Pack pack = arguments;  // A copy, which the stores cannot alias.
+  const Source* const from = pack.from.as<Source>();
+  const Index words = CeilDiv(pack.depth, kPerWord);
+  const auto in_panel = [&](Index outer, Index word) {
+    return pack.to + outer / kPanel * pack.to_stride + word * kPanelRowBytes + outer % kPanel * kWordBytes;
+  };
+  const auto in_row = [&](Index outer, Index word) { return pack.to + outer * pack.to_stride + word * kWordBytes; };
+  const auto along = [&](Index outer, Index word) {
+    return Read::Along(from + outer * pack.outer_stride + word * kPerWord, pack.depth - word * kPerWord);
+  };
+  const auto across = [&](Index outer, Index word, auto lanes) {
+    const Source* first = from + word * kPerWord * pack.depth_stride + outer;
+    return Read::Across(first, pack.depth_stride, pack.depth - word * kPerWord, lanes);
+  };
+  // The hardware does not fetch across rows that lie a page or more apart.
+  const auto fetch = [&](Index outer, Index word) {
+    for (Index i = 0; i < kPerWord; ++i) __builtin_prefetch(from + (word * kPerWord + i) * pack.depth_stride + outer);
+  };
+
+  const bool runs_along_depth = pack.depth_stride == 1 && (pack.outer_stride != 1 || !pack.to_panels);
+  if (runs_along_depth && !pack.to_panels) {
+    for (Index outer = 0; outer < pack.outer; ++outer) {
+      for (Index word = 0; word < words; word += kLanes) Store(in_row(outer, word), along(outer, word));
+    }
+  } else if (runs_along_depth) {
+    ForEachVector(pack.outer, [&](Index outer, auto lanes) {
+      ForEachVector(words, [&](Index word, auto count) {
+        Words square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = i < lanes ? along(outer + i, word) : Words{};
+        Transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < count) Store(in_panel(outer, word + i), square[i]);
+        }
+      });
+    });
+  } else if (pack.to_panels) {
+    for (Index word = 0; word < words; ++word) {
+      ForEachVector(pack.outer, [&](Index outer, auto lanes) {
+        fetch(outer, word + kRowsAhead / kPerWord);
+        Store(in_panel(outer, word), across(outer, word, lanes));
+      });
+    }
+  } else {
+    ForEachVector(words, [&](Index word, auto count) {
+      ForEachVector(pack.outer, [&](Index outer, auto lanes) {
+        Words square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = i < count ? across(outer, word + i, lanes) : Words{};
+        Transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < lanes) Store(in_row(outer + i, word), square[i]);
+        }
+      });
+    });
+  }
+}
+
+void PackWords(const Pack& pack) {
+  const bool f32 = pack.from.type == Type::kF32;
+  switch (pack.format) {
+    case Format::kF32:
+      return (f32 ? PackAs<float, Format::kF32> : PackAs<uint16_t, Format::kF32>)(pack);
+    case Format::kRoundedF32:
+      return (f32 ? PackAs<float, Format::kRoundedF32> : PackAs<uint16_t, Format::kF32>)(pack);
+    case Format::kBf16Pairs:
+      return (f32 ? PackAs<float, Format::kBf16Pairs> : PackAs<uint16_t, Format::kBf16Pairs>)(pack);
+    case Format::kS16Pairs:
+      return (pack.from.type == Type::kS8 ? PackAs<int8_t, Format::kS16Pairs>
+                                          : PackAs<uint8_t, Format::kS16Pairs>)(pack);
+    case Format::kBytes:
+    case Format::kFlippedBytes:
+      if constexpr (kLanes == 16) {  // Only the backends built on AVX-512 multiply bytes.
+        (pack.format == Format::kBytes ? PackAs<uint8_t, Format::kBytes>
+                                       : PackAs<uint8_t, Format::kFlippedBytes>)(pack);
+      }
+  }
+}
+
+Index CountBits(const uint16_t* masks, Index rows) {
+  Index count = 0, row = 0;
+  for (; row + 4 <= rows; row += 4) count += __builtin_popcountll(Load<uint64_t>(masks + row));
+  for (; row < rows; ++row) count += __builtin_popcount(masks[row]);
+  return count;
+}
+
+const uint16_t* ExpandPanel(const uint16_t* masks, Index rows, const uint16_t* values, const uint16_t* end, float* to) {
+  for (Index row = 0; row < rows; ++row) {
+    for (int column = 0; column < kPanel; column += kLanes, to += kLanes) {
+      const unsigned bits = masks[row] >> column & ((1u << kLanes) - 1);
+      const Vec next = end - values >= kLanes ? LoadFloats(values, Whole{}) : LoadFloats(values, int(end - values));
+      Store(to, Expand(Words(next), bits));
+      values += __builtin_popcount(bits);
+    }
+  }
+  return values;
+}
+
+}  // namespace
+}  // namespace jax_xsmm

@@ -1,0 +1,97 @@
+// 512-bit vectors, with the BW, DQ and VL extensions.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace jax_xsmm {
+namespace {
+constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+}  // namespace
+}  // namespace jax_xsmm
+
+#include "kernels/simd/vectors.h"
+
+namespace jax_xsmm {
+namespace {
+
+inline uint64_t FirstBits(int count) { return _bzhi_u64(~uint64_t{0}, count); }
+
+template <class V, class Element>
+inline V LoadFirst(const Element* from, int count) {
+  const uint64_t bytes = FirstBits(count * sizeof(Element));
+  if constexpr (sizeof(Element) == 4)
+    return V(_mm512_maskz_loadu_ps(FirstBits(count), from));
+  else if constexpr (sizeof(V) == 64)
+    return V(_mm512_maskz_loadu_epi8(bytes, from));
+  else if constexpr (sizeof(V) == 32)
+    return V(_mm256_maskz_loadu_epi8(bytes, from));
+  else
+    return V(_mm_maskz_loadu_epi8(bytes, from));
+}
+
+template <class V, class Element>
+inline void StoreFirst(Element* to, V vector, int count) {
+  if constexpr (sizeof(Element) == 4)
+    _mm512_mask_storeu_ps(to, FirstBits(count), __m512(vector));
+  else if constexpr (sizeof(Element) == 2)
+    _mm256_mask_storeu_epi16(to, FirstBits(count), __m256i(vector));
+  else
+    _mm_mask_storeu_epi8(to, FirstBits(count), __m128i(vector));
+}
+
+inline Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles Fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+
+// One correction of a 14-bit estimate is as accurate as the division instruction, and several times faster.
+inline Vec Divide(Vec a, Vec b) {
+  const Vec reciprocal = _mm512_rcp14_ps(b), quotient = a * reciprocal;
+  return Fma(_mm512_fnmadd_ps(quotient, b, a), reciprocal, quotient);
+}
+inline Vec AtLeast(Vec x, Vec low) { return _mm512_max_ps(low, x); }
+inline Vec AtMost(Vec x, Vec high) { return _mm512_min_ps(high, x); }
+
+inline Words Widen(Halves halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
+inline Words Widen(Bytes bytes) { return Words(_mm512_cvtepu8_epi32(__m128i(bytes))); }
+inline Halves ToHalves(Words words) { return Halves(_mm512_cvtepi32_epi16(__m512i(words))); }
+inline Bytes ToBytes(Words words) { return Bytes(_mm512_cvtepi32_epi8(__m512i(words))); }
+inline Words Join(Halves low, Halves high) {
+  return Words(_mm512_inserti64x4(_mm512_castsi256_si512(__m256i(low)), __m256i(high), 1));
+}
+inline Doubles LowDoubles(Vec x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+inline Doubles HighDoubles(Vec x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
+inline float SumOfLanes(Vec x) { return _mm512_reduce_add_ps(x); }
+inline unsigned PositiveBits(Vec x) { return _mm512_cmp_ps_mask(x, Vec{}, _CMP_GT_OQ); }
+inline Words MultiplyPairs(Words a, Words b) { return Words(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+inline Words Expand(Words values, unsigned bits) { return Words(_mm512_maskz_expand_epi32(bits, __m512i(values))); }
+
+inline void Transpose(Words (&rows)[kLanes]) {
+  __m512i a[16], b[16];
+  for (int i = 0; i < 16; i += 2) {
+    a[i] = _mm512_unpacklo_epi32(__m512i(rows[i]), __m512i(rows[i + 1]));
+    a[i + 1] = _mm512_unpackhi_epi32(__m512i(rows[i]), __m512i(rows[i + 1]));
+  }
+  for (int i = 0; i < 8; ++i) {
+    const int first = i / 2 * 4 + i % 2;
+    b[2 * i] = _mm512_unpacklo_epi64(a[first], a[first + 2]);
+    b[2 * i + 1] = _mm512_unpackhi_epi64(a[first], a[first + 2]);
+  }
+  for (int i = 0; i < 8; ++i) {
+    const int first = i / 4 * 8 + i % 4;
+    a[first] = _mm512_shuffle_i32x4(b[first], b[first + 4], 0x88);
+    a[first + 4] = _mm512_shuffle_i32x4(b[first], b[first + 4], 0xDD);
+  }
+  for (int i = 0; i < 8; ++i) {
+    rows[i] = Words(_mm512_shuffle_i32x4(a[i], a[i + 8], 0x88));
+    rows[i + 8] = Words(_mm512_shuffle_i32x4(a[i], a[i + 8], 0xDD));
+  }
+}
+
+}  // namespace
+}  // namespace jax_xsmm

@@ -1,0 +1,198 @@
+#include "layers/batch_norm.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "base/scratch.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr Index kChunk = 1 << 15;  // Elements; a chunk of y is still in cache when its signs are packed.
+
+// The tables through which the kernels see per-channel values; see Norm.
+class Tables {
+ public:
+  explicit Tables(const BatchNorm& given) : norm_(given.arrays), shape_(given.shape) {
+    // Short runs of one channel block would leave vectors half empty, so one table then spans all the blocks.
+    const Index block_run = shape_.inner * shape_.block_channels;
+    const bool spans_blocks = shape_.channel_blocks > 1 && (block_run < 32 || shape_.inner == 1);
+    const Index pattern = spans_blocks ? shape_.channel_blocks * block_run : shape_.block_channels;
+    norm_.runs = spans_blocks ? 1 : shape_.channel_blocks;
+    norm_.run = norm_.runs == 1 ? shape_.size() : block_run;
+    norm_.period = std::min(pattern < 256 ? std::lcm(pattern, kPanel) : pattern, norm_.run);
+
+    channel_.reserve(norm_.runs * norm_.period);
+    for (Index block = 0; block < shape_.channel_blocks; ++block) {
+      const Index repeats = spans_blocks ? shape_.inner : norm_.period / pattern;
+      for (Index repeat = 0; repeat < repeats; ++repeat) {
+        for (Index c = 0; c < shape_.block_channels; ++c) channel_.push_back(block * shape_.block_channels + c);
+      }
+    }
+    while (Index(channel_.size()) < norm_.runs * norm_.period) channel_.push_back(channel_[channel_.size() - pattern]);
+
+    if (Index(channel_.size()) == shape_.channels()) return;
+    values_.resize(5 * channel_.size());
+    float* table = values_.data();
+    for (const float** values : {&norm_.mean, &norm_.multiplier, &norm_.bias, &norm_.shift, &norm_.slope}) {
+      if (!*values) continue;
+      const float* per_channel = std::exchange(*values, table);
+      for (const Index channel : channel_) *table++ = per_channel[channel];
+    }
+  }
+
+  const Norm& norm() const { return norm_; }
+  const std::vector<Index>& channels() const { return channel_; }
+  Index padded_size() const { return channel_.size() + kPanel; }
+
+ private:
+  Norm norm_;
+  const NormShape shape_;
+  std::vector<Index> channel_;  // Of each position.
+  std::vector<float> values_;
+};
+
+// Pieces of the flat array that start on a byte of the signs: whole examples, or parts of one.
+class Chunks {
+ public:
+  explicit Chunks(const BatchNorm& norm)
+      : norm_(norm),
+        size_(norm.shape.example_size()),
+        examples_(std::max<Index>(kChunk / size_, 1)),
+        parts_(CeilDiv(size_, kChunk)) {}
+
+  Index count() const { return CeilDiv(norm_.shape.examples, examples_) * parts_; }
+
+  struct Chunk {
+    Index begin, rows, columns;
+    uint8_t* signs;
+    Index end() const { return begin + rows * columns; }
+  };
+
+  Chunk operator[](Index index) const {
+    const Index example = index / parts_ * examples_, column = index % parts_ * kChunk;
+    return {example * size_ + column, std::min(examples_, norm_.shape.examples - example),
+            std::min(kChunk, size_ - column),
+            norm_.signs ? norm_.signs + example * CeilDiv(size_, 8) + column / 8 : nullptr};
+  }
+
+  // Each thread starts where it ended the pass before, on what is still in its cache.
+  void ForEachBackwards(Team& team, FunctionRef<void(const Chunk&)> body) const {
+    const Index share = CeilDiv(count(), team.size());
+    team.For(count(), [&](Index index) {
+      const Index first = index / share * share;
+      body((*this)[std::min(count(), first + share) - 1 - (index - first)]);
+    });
+  }
+
+ private:
+  const BatchNorm& norm_;
+  const Index size_, examples_, parts_;
+};
+
+void WithSigns(const Backend& backend, const Chunks::Chunk& chunk, FunctionRef<void(const NormRange&)> body) {
+  const Scratch positive(chunk.signs ? kChunk + 8 : 0, Type::kU8);
+  if (chunk.signs) backend.unpack_signs(chunk.signs, positive.as<uint8_t>(), chunk.rows, chunk.columns);
+  body({chunk.begin, chunk.end(), positive.as<uint8_t>()});
+}
+
+// Runs a kernel that adds to `kinds` tables of sums, and returns their totals as [kinds][channels].
+std::vector<double> Reduce(Team& team, const BatchNorm& norm, const Tables& tables, Index kinds,
+                           FunctionRef<void(const Chunks::Chunk&, double*)> kernel) {
+  const Chunks chunks(norm);
+  const Index table = tables.padded_size(), channels = norm.shape.channels(), stride = RoundUp(kinds * table, kPanel);
+  const Index parts =
+      std::clamp<Index>(norm.shape.size() / (16 * table), 1, std::min<Index>(team.size(), chunks.count()));
+  const Scratch scratch(parts * stride * sizeof(double), Type::kU8);
+  std::vector<double> totals(parts * kinds * channels);
+  team.For(parts, [&](Index part) {
+    double* sums = scratch.as<double>() + part * stride;
+    std::fill_n(sums, stride, 0);
+    for (Index i = chunks.count() * part / parts; i < chunks.count() * (part + 1) / parts; ++i) kernel(chunks[i], sums);
+    for (Index kind = 0; kind < kinds; ++kind) {
+      double *total = &totals[(part * kinds + kind) * channels], *sum = sums + kind * table;
+      for (const Index channel : tables.channels()) total[channel] += *sum++;
+    }
+  });
+  for (Index part = 1; part < parts; ++part) {
+    for (Index i = 0; i < kinds * channels; ++i) totals[i] += totals[part * kinds * channels + i];
+  }
+  return totals;
+}
+
+// Each channel's first value, or 0 if that does not count or is not finite.
+std::vector<float> Centres(const Backend& backend, const BatchNorm& norm) {
+  const Index blocks = norm.shape.channel_blocks, width = norm.shape.block_channels, stride = norm.shape.inner * width;
+  std::vector<float> centres(blocks * width);
+  backend.convert({norm.arrays.x, stride}, {{centres.data()}, width}, blocks, width);
+  for (Index block = 0; block < blocks; ++block) {
+    for (Index c = 0; c < width; ++c) {
+      float& centre = centres[block * width + c];
+      if (!std::isfinite(centre) || (norm.arrays.mask && !norm.arrays.mask[block * stride + c])) centre = 0;
+    }
+  }
+  return centres;
+}
+
+}  // namespace
+
+void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, float* mean, float* var, float* count) {
+  const Index channels = norm.shape.channels();
+  if (norm.shape.size() == 0) {
+    for (float* zeros : {mean, var, count}) std::fill_n(zeros, channels, 0);
+    return;
+  }
+  const Tables tables(norm);
+  const std::vector<float> centres = Centres(backend, norm);
+  std::vector<double> centre_table(tables.padded_size());
+  std::transform(tables.channels().begin(), tables.channels().end(), centre_table.begin(),
+                 [&](Index channel) { return centres[channel]; });
+  const auto totals =
+      Reduce(team, norm, tables, norm.arrays.mask ? 3 : 2, [&](const Chunks::Chunk& chunk, double* sums) {
+        backend.moments(tables.norm(), {chunk.begin, chunk.end(), nullptr}, centre_table.data(), sums);
+      });
+  const double all = norm.shape.size() / channels;
+  for (Index c = 0; c < channels; ++c) {
+    const double counted = norm.arrays.mask ? totals[2 * channels + c] : all, weight = 1 / std::max(counted, 1.0);
+    const double offset = totals[c] * weight;
+    mean[c] = centres[c] + offset;
+    var[c] = std::max(totals[channels + c] * weight - offset * offset, 0.0);
+    count[c] = counted;
+  }
+}
+
+void BatchNormalize(const Backend& backend, Team& team, const BatchNorm& norm) {
+  if (norm.shape.size() == 0) return;
+  const Tables tables(norm);
+  Chunks(norm).ForEachBackwards(team, [&](const Chunks::Chunk& chunk) {
+    backend.normalize(tables.norm(), {chunk.begin, chunk.end(), nullptr});
+    if (chunk.signs) backend.pack_signs(norm.arrays.y + chunk.begin, chunk.signs, chunk.rows, chunk.columns);
+  });
+}
+
+void BatchGradientSums(const Backend& backend, Team& team, const BatchNorm& norm, float* plain, float* weighted) {
+  const Index channels = norm.shape.channels();
+  if (norm.shape.size() == 0) {
+    for (float* zeros : {plain, weighted}) std::fill_n(zeros, channels, 0);
+    return;
+  }
+  const Tables tables(norm);
+  const auto totals = Reduce(team, norm, tables, 2, [&](const Chunks::Chunk& chunk, double* sums) {
+    WithSigns(backend, chunk, [&](const NormRange& range) { backend.gradient_sums(tables.norm(), range, sums); });
+  });
+  std::copy_n(totals.begin(), channels, plain);
+  std::copy_n(totals.begin() + channels, channels, weighted);
+}
+
+void BatchGradient(const Backend& backend, Team& team, const BatchNorm& norm) {
+  if (norm.shape.size() == 0) return;
+  const Tables tables(norm);
+  Chunks(norm).ForEachBackwards(team, [&](const Chunks::Chunk& chunk) {
+    WithSigns(backend, chunk, [&](const NormRange& range) { backend.norm_gradient(tables.norm(), range); });
+  });
+}
+
+}  // namespace jax_xsmm

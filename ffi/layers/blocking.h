@@ -1,0 +1,39 @@
+// How a product is cut into tasks for threads and blocks for caches: a pure function of its shape and the machine.
+#pragma once
+
+#include "base/types.h"
+
+namespace jax_xsmm {
+
+// Where the product's kernel finds a block of the right operand.
+enum class RightSide {
+  kPacked,    // In a buffer that the task packs it into.
+  kInPlace,   // In the caller's matrix.
+  kPanels,    // In panels that were packed beforehand.
+  kExpanded,  // In a buffer that the task expands a compressed kernel into.
+};
+
+struct ProductShape {
+  Index rows, columns, depth, batch;
+  bool packs_left;
+  RightSide right;
+  bool right_runs_along_depth;
+  Index right_element_bytes;  // As the kernel reads them.
+};
+
+struct Plan {
+  Index row_tasks, column_tasks, task_rows, task_columns;
+  Index block_rows, block_columns, block_depth, block_batch;
+};
+
+Plan PlanProduct(const ProductShape& shape, int threads, Index l2_bytes);
+
+// A row length, in 4-byte elements, that is an odd number of cache lines: such rows do not compete for cache sets.
+constexpr Index PaddedStride(Index elements) { return RoundUp(elements, 16) | 16; }
+
+// The size of each of the fewest equal pieces of at most about `limit`.
+constexpr Index EvenPiece(Index size, Index limit, Index multiple = 1) {
+  return size <= limit ? size : RoundUp(CeilDiv(size, CeilDiv(size, limit)), multiple);
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,137 @@
+#include "layers/dense.h"
+
+#include <algorithm>
+
+#include "layers/blocking.h"
+#include "layers/gemm.h"
+#include "layers/weights.h"
+
+namespace jax_xsmm {
+
+void DenseForward(const Backend& backend, Team& team, const Dense& dense, const float* bias, Pointer y) {
+  const Weights weights(backend, team, dense.kernel, {dense.inputs, dense.outputs});
+  const auto epilogue = [&](SumBlock& block) {
+    if (!bias && dense.activation == Activation::kNone) return;
+    const Matrix kept = Matrix{dense.kept, dense.outputs}.From(block.row, block.column);
+    backend.activate(dense.activation, block.sums, bias ? bias + block.column : nullptr, kept, block.rows,
+                     block.columns);
+  };
+  Multiply(backend, team,
+           {.rows = dense.rows,
+            .columns = dense.outputs,
+            .depth = dense.inputs,
+            .compute = dense.compute,
+            .a = Operand::ByRows({dense.x, dense.inputs}),
+            .b = weights.From(0, 0),
+            .out = {y, dense.outputs},
+            .epilogue = epilogue});
+}
+
+// Threads take columns, so that each owns its sums.
+void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
+                         float* dbias, Index rows, Index columns) {
+  const Index width = RoundUp(CeilDiv(std::max<Index>(columns, 1), team.size()), kPanel);
+  team.For(CeilDiv(columns, width), [&](Index piece) {
+    const Index column = piece * width;
+    backend.activation_gradient(activation, dy.From(0, column), kept.From(0, column), dz.From(0, column),
+                                dbias ? dbias + column : nullptr, rows, std::min(width, columns - column));
+  });
+}
+
+namespace {
+
+// The backward pass, over chunks of rows: dz = dy * derivative is made once for each, and feeds all three gradients.
+//
+// Weights that fit a core's cache give too little work to share, so each thread then takes rows of its own, in chunks
+// that stay in that cache, and sums its own weight gradient. Larger weights are shared out by the products themselves.
+class Backward {
+ public:
+  Backward(const Backend& backend, Team& team, const Dense& dense, const DenseGradients& gradients)
+      : backend_(backend),
+        dense_(dense),
+        gradients_(gradients),
+        small_(dense.inputs * dense.outputs * kWordBytes <= L2Bytes() / 3),
+        parts_(small_ ? std::clamp<Index>(dense.rows / 64, 1, team.size()) : 1),
+        part_rows_(CeilDiv(dense.rows, parts_)),
+        chunk_rows_(EvenPiece(part_rows_, ChunkLimit())),
+        transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
+        dkernel_(gradients.dkernel, dense.inputs, dense.outputs, parts_, chunk_rows_ == dense.rows),
+        dbias_(gradients.dbias, 1, dense.outputs, parts_) {}
+
+  void Run(Team& team) const {
+    team.Split(parts_, [&](Index part, Team& share) { RunPart(part, share); });
+    dkernel_.Finish(backend_, team);
+    dbias_.Finish(backend_, team);
+  }
+
+ private:
+  Index ChunkLimit() const {
+    if (!small_) return std::max<Index>((4 << 20) / (dense_.outputs + 1), 1024);
+    return std::clamp<Index>(L2Bytes() / 4 / kWordBytes / (dense_.outputs + 1), 64, 512);
+  }
+
+  std::optional<Format> TransposedFormat() const {
+    if (!gradients_.dx || chunk_rows_ == dense_.rows) return {};
+    return Weights::FormatFor(backend_, dense_.compute, chunk_rows_);
+  }
+
+  void RunPart(Index part, Team& team) const {
+    const Index inputs = dense_.inputs, outputs = dense_.outputs;
+    const Index first = std::min(dense_.rows, part * part_rows_), end = std::min(dense_.rows, first + part_rows_);
+    const bool makes_dz = dense_.activation != Activation::kNone && (gradients_.dx || dkernel_);
+    const Index dz_stride = outputs < kPanel ? outputs : PaddedStride(outputs);
+    const Scratch dz_buffer(makes_dz * chunk_rows_ * dz_stride, dense_.compute);
+    float* const dbias = dbias_.ZeroedPart(part);
+    Index row = first;
+    do {  // Even with no rows, which leaves zeros in dkernel.
+      const Index rows = std::min(chunk_rows_, end - row);
+      const Matrix made{dz_buffer.pointer(), dz_stride}, dy = Matrix{gradients_.dy, outputs}.From(row, 0);
+      const Matrix kept = Matrix{dense_.kept, outputs}.From(row, 0);
+      if (makes_dz || dbias)
+        BackThroughEpilogue(backend_, team, dense_.activation, dy, kept, made, dbias, rows, outputs);
+      const Matrix dz = makes_dz ? made : dy;
+      if (gradients_.dx) {
+        Multiply(backend_, team,
+                 {.rows = rows,
+                  .columns = inputs,
+                  .depth = outputs,
+                  .compute = dense_.compute,
+                  .a = Operand::ByRows(dz),
+                  .b = transposed_.From(0, 0),
+                  .out = {gradients_.dx + row * inputs, inputs}});
+      }
+      if (dkernel_) {
+        Gemm gemm{.rows = inputs,
+                  .columns = outputs,
+                  .depth = rows,
+                  .compute = dense_.compute,
+                  .a = Operand::ByColumns({dense_.x + row * inputs, inputs}),
+                  .b = Operand::ByColumns(dz),
+                  .out = dkernel_.Part(part),
+                  .start = row == first ? Start::kZero : Start::kAdd};
+        if (outputs == 1) {  // One column lies in memory as one row does, and as a row it needs no transposed x.
+          std::swap(gemm.rows, gemm.columns);
+          std::swap(gemm.a, gemm.b);
+        }
+        Multiply(backend_, team, gemm);
+      }
+      row += rows;
+    } while (row < end);
+  }
+
+  const Backend& backend_;
+  const Dense& dense_;
+  const DenseGradients& gradients_;
+  const bool small_;
+  const Index parts_, part_rows_, chunk_rows_;
+  const Weights transposed_;
+  const GradientSum dkernel_, dbias_;
+};
+
+}  // namespace
+
+void DenseBackward(const Backend& backend, Team& team, const Dense& dense, const DenseGradients& gradients) {
+  Backward(backend, team, dense, gradients).Run(team);
+}
+
+}  // namespace jax_xsmm

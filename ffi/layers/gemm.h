@@ -1,0 +1,36 @@
+// Batch-reduce GEMM: the one loop nest around the product kernels.
+#pragma once
+
+#include "base/function_ref.h"
+#include "base/team.h"
+#include "layers/operand.h"
+
+namespace jax_xsmm {
+
+// A block of finished sums, still in cache: float32, or int32 for integer operands.
+struct SumBlock {
+  Matrix sums;
+  Index row, column, rows, columns;
+};
+
+// out[rows, columns] = sum over i < batch of a_i[rows, depth] * b_i[depth, columns].
+struct Gemm {
+  Index rows, columns, depth, batch = 1;
+  Type compute;  // float32, bfloat16, or int32 for operands that are bytes.
+  Operand a, b;
+  Matrix out;  // Sums are converted to its type last. Unless they start from zero, it must have theirs.
+  Start start = Start::kZero;
+  FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
+};
+
+void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
+
+// Byte products want operands of opposite signedness, so Multiply reads every element of b as this much more.
+int ShiftOfB(const Backend& backend, Type a, Type b);
+
+// What a product costs, in multiply-adds, counting the reading of its operands.
+constexpr double ProductWork(double rows, double columns, double depth) {
+  return (rows + 16) * (columns + 16) * (depth + 16);
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,167 @@
+#include <algorithm>
+#include <cstring>
+
+#include "layers/blocking.h"
+#include "layers/gemm.h"
+#include "layers/sequences.h"
+#include "layers/weights.h"
+
+namespace jax_xsmm {
+namespace {
+
+// A step is one or two phases. Each multiplies a state by some gates' recurrent weights, and then runs a cell kernel.
+struct Phase {
+  Index first_gate, gates;
+  void (*cell)(const CellStep&);
+};
+
+std::vector<Phase> PhasesOf(const Backend& backend, Cell cell) {
+  if (cell == Cell::kGruResetBefore) return {{0, 2, backend.reset_gate.step}, {2, 1, backend.gru_reset_before.step}};
+  const CellKernels& kernels = cell == Cell::kLstm ? backend.lstm : cell == Cell::kGru ? backend.gru : backend.rnn;
+  return {{0, ShapeOf(cell).gates, kernels.step}};
+}
+
+class Forward {
+ public:
+  Forward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentForwardArrays& arrays)
+      : backend_(backend),
+        layer_(layer),
+        arrays_(arrays),
+        gates_(ShapeOf(layer.cell).gates),
+        phases_(PhasesOf(backend, layer.cell)),
+        batch_(backend, layer, team.size()),
+        kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, gates_},
+                IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))),
+        recurrent_kernel_(backend, team, layer.recurrent_kernel, {layer.hidden, layer.hidden, gates_},
+                          IfPacked(batch_.format())),
+        biases_(2 * gates_ * layer.hidden) {
+    const Index width = gates_ * layer.hidden;
+    if (arrays.bias) std::copy_n(arrays.bias, width, biases_.begin());
+    if (arrays.recurrent_bias) std::copy_n(arrays.recurrent_bias, width, biases_.begin() + width);
+    for (Index i = 0; i < layer.hidden && layer.cell == Cell::kLstm; ++i)
+      biases_[layer.hidden + i] += arrays.forget_bias;
+  }
+
+  void Run(Team& team) const {
+    team.Split(batch_.parts(), [&](Index part, Team& share) {
+      batch_.ForEachSequences(part, [&](const Sequences& sequences) { Run(share, sequences); });
+    });
+  }
+
+ private:
+  struct Buffers {
+    Matrix a, b, c, h, next_h, gated_h;
+  };
+
+  // A step or two does not pay for packing. Both kernels must agree, though, on where the gates lie.
+  std::optional<Format> IfPacked(Format format) const {
+    if (layer_.steps > 2 || layer_.kernel.in_panels || layer_.recurrent_kernel.in_panels) return format;
+    return {};
+  }
+
+  void Run(Team& team, const Sequences& sequences) const {
+    const Index rows = sequences.count(), capacity = sequences.chunk_capacity(), inputs = layer_.inputs;
+    const Index state_stride = PaddedStride(layer_.hidden), gates_stride = PaddedStride(gates_ * kernel_.gate_stride());
+    const Scratch states(4 * rows * state_stride), sums((rows + capacity) * gates_stride);
+    const Scratch x_buffer(capacity * PaddedStride(inputs), layer_.x.type);
+    const auto state = [&](Index index) {
+      return Matrix{states.pointer() + index * rows * state_stride, state_stride};
+    };
+    const Matrix b{sums.pointer(), gates_stride}, a = b.From(rows, 0), x{x_buffer.pointer(), PaddedStride(inputs)};
+    sequences.LoadState(layer_.initial_h, state(0));
+    sequences.LoadState(arrays_.initial_c, state(2));
+
+    const std::vector<Index> boundaries = sequences.ChunkBoundaries();
+    for (size_t i = 1; i < boundaries.size(); ++i) {
+      const Sequences::Chunk chunk = sequences.ChunkOf(boundaries[i - 1], boundaries[i]);
+      sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
+        const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
+        if (inputs) std::memcpy(x.Row(place).data, own.data, inputs * SizeOf(own.type));
+      });
+      Project(team, x, chunk.rows(), inputs, kernel_, {0, gates_, nullptr}, 0, layer_.hidden, a);
+      for (Index offset = 0; offset < chunk.steps(); ++offset) {
+        const Index step = chunk.first_step + offset;
+        // Threads still read the old h while others write the new one, so the two take turns.
+        const Buffers buffers{
+            a.From(chunk.starts[offset], 0), b, state(2), state(step % 2), state(1 - step % 2), state(3)};
+        Step(team, sequences, step, chunk.Running(offset), buffers);
+      }
+    }
+
+    for (Index row = 0; row < rows; ++row) {
+      const Matrix h = state(sequences[row].length % 2);
+      if (sequences.IsCutAtEnd(row)) ZeroState(row, h, state(2), 0, layer_.hidden);
+      sequences.StoreState(h, row, arrays_.final_h);
+      sequences.StoreState(state(2), row, arrays_.final_c);
+    }
+    sequences.ZeroPadding(layer_.h, layer_.hidden);
+    sequences.ZeroPadding(arrays_.c, layer_.hidden);
+  }
+
+  // out = in @ weights, for a range of units of the phase's gates.
+  void Project(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, const Phase& phase, Index unit,
+               Index units, Matrix out) const {
+    const Index gates_at_once = units == layer_.hidden ? phase.gates : 1;
+    for (Index gate = phase.first_gate; gate < phase.first_gate + phase.gates; gate += gates_at_once) {
+      Multiply(backend_, team,
+               {.rows = rows,
+                .columns = (gates_at_once - 1) * weights.gate_stride() + units,
+                .depth = depth,
+                .compute = layer_.compute,
+                .a = Operand::ByRows(in),
+                .b = weights.From(gate, unit),
+                .out = out.From(0, gate * weights.gate_stride() + unit)});
+    }
+  }
+
+  void Step(Team& team, const Sequences& sequences, Index step, Index rows, const Buffers& buffers) const {
+    const Index hidden = layer_.hidden;
+    for (Index row = 0; row < rows && layer_.resets; ++row) {
+      if (sequences.IsCut(row, step)) ZeroState(row, buffers.h, buffers.c, 0, hidden);
+    }
+    for (const Phase& phase : phases_) {
+      const Matrix in = &phase == &phases_.front() ? buffers.h : buffers.gated_h;
+      const Matrix out = &phase == &phases_.back() ? buffers.next_h : buffers.gated_h;
+      ForEachUnitRange(team, layer_, rows, [&](Index unit, Index units) {
+        Team alone;
+        Project(alone, in, rows, hidden, recurrent_kernel_, phase, unit, units, buffers.b);
+        for (Index row = 0; row < rows; ++row) {
+          const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
+          const Index output = sequences.Position(row, step) * hidden + unit;
+          phase.cell({.units = units,
+                      .hidden = hidden,
+                      .activation = layer_.activation,
+                      .a = own(buffers.a),
+                      .b = own(buffers.b),
+                      .gate_stride = kernel_.gate_stride(),
+                      .bias = &biases_[unit],
+                      .recurrent_bias = &biases_[gates_ * hidden + unit],
+                      .h = own(buffers.h),
+                      .next_h = own(out),
+                      .c = own(buffers.c),
+                      .record = layer_.record ? sequences.Record(row, step) + unit : nullptr,
+                      .h_output = layer_.h + output,
+                      .c_output = arrays_.c + output});
+        }
+      });
+    }
+  }
+
+  const Backend& backend_;
+  const Recurrent& layer_;
+  const RecurrentForwardArrays& arrays_;
+  const Index gates_;
+  const std::vector<Phase> phases_;
+  const Batch batch_;
+  const Weights kernel_, recurrent_kernel_;
+  std::vector<float> biases_;
+};
+
+}  // namespace
+
+void RecurrentForward(const Backend& backend, Team& team, const Recurrent& layer,
+                      const RecurrentForwardArrays& arrays) {
+  if (layer.rows > 0 && layer.hidden > 0) Forward(backend, team, layer, arrays).Run(team);
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,118 @@
+#include "layers/sequences.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "layers/blocking.h"
+#include "layers/weights.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr Index kRowsTogether = 192;  // More would push the state and the gates of a step out of cache.
+constexpr double kWorkPerMeeting = 2.5e5;
+
+Index RecurrentWeights(const Recurrent& layer) { return layer.hidden * ShapeOf(layer.cell).gates * layer.hidden; }
+
+// A chunk stays in cache if the layer is small. If not, it is long enough to pay for a pass over the weights.
+Index ChunkRows(const Recurrent& layer) {
+  const Index row_bytes = (layer.inputs + (ShapeOf(layer.cell).gates + 1) * layer.hidden + 1) * kWordBytes;
+  const Index weight_bytes = row_bytes * layer.hidden;
+  return weight_bytes > L2Bytes() / 2 ? 512 : std::clamp<Index>(L2Bytes() / 3 / row_bytes, 96, 512);
+}
+
+}  // namespace
+
+Sequences::Sequences(const Recurrent& layer, std::vector<Row> rows)
+    : layer_(layer),
+      rows_(std::move(rows)),
+      capacity_(std::min(count() * rows_[0].length, std::max(ChunkRows(layer), count()))) {}
+
+Index Sequences::Running(Index step) const {
+  return std::partition_point(rows_.begin(), rows_.end(), [&](const Row& row) { return row.length > step; }) -
+         rows_.begin();
+}
+
+std::vector<Index> Sequences::ChunkBoundaries() const {
+  std::vector<Index> boundaries;
+  for (Index step = 0, rows = capacity_; step < rows_[0].length; ++step) {
+    const Index running = Running(step);
+    if (rows + running > capacity_) boundaries.push_back(step), rows = 0;
+    rows += running;
+  }
+  boundaries.push_back(rows_[0].length);
+  return boundaries;
+}
+
+Sequences::Chunk Sequences::ChunkOf(Index first_step, Index end_step) const {
+  Chunk chunk{first_step, std::vector<Index>(end_step - first_step + 1)};
+  for (Index step = 0; step < chunk.steps(); ++step)
+    chunk.starts[step + 1] = chunk.starts[step] + Running(first_step + step);
+  return chunk;
+}
+
+void Sequences::ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, Index, Index)> body) const {
+  // Row by row, which reads a batch-major sequence in order.
+  team.For(chunk.Running(0), [&](Index row) {
+    for (Index step = 0; step < chunk.steps() && row < chunk.Running(step); ++step) {
+      body(row, chunk.first_step + step, chunk.starts[step] + row);
+    }
+  });
+}
+
+void Sequences::ZeroPadding(Pointer sequence, Index width) const {
+  for (Index row = 0; row < count() && sequence; ++row) {
+    for (Index time = rows_[row].length; time < layer_.steps; ++time) {
+      std::memset((sequence + At(row, time) * width).data, 0, width * SizeOf(sequence.type));
+    }
+  }
+}
+
+void ZeroState(Index row, Matrix h, Matrix c, Index unit, Index units) {
+  for (const Matrix& state : {h, c}) std::fill_n(state.Row(row).as<float>() + unit, units, 0);
+}
+
+void Sequences::LoadState(const float* from, Matrix to) const {
+  for (Index row = 0; row < count(); ++row) {
+    if (from)
+      std::copy_n(from + rows_[row].index * layer_.hidden, layer_.hidden, to.Row(row).as<float>());
+    else
+      std::fill_n(to.Row(row).as<float>(), layer_.hidden, 0);
+  }
+}
+
+void Sequences::StoreState(Matrix from, Index row, float* to) const {
+  if (to) std::copy_n(from.Row(row).as<float>(), layer_.hidden, to + rows_[row].index * layer_.hidden);
+}
+
+Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : layer_(layer), rows_(layer.rows) {
+  for (Index row = 0; row < layer.rows; ++row) {
+    rows_[row] = {row, layer.lengths ? std::clamp<Index>(layer.lengths[row], 0, layer.steps) : layer.steps};
+  }
+  if (layer.lengths) std::stable_sort(rows_.begin(), rows_.end(), [](auto a, auto b) { return a.length > b.length; });
+
+  const Index element_bytes = layer.compute == Type::kBf16 && backend.dot_bf16 ? 2 : 4;
+  const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes() * 2 / 3);
+  parts_ = std::clamp<Index>(threads / caches, 1, std::max<Index>(layer.rows / 2, 1));
+  format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, parts_));
+}
+
+// Parts take rows in turn, so that each gets its share of the long ones.
+void Batch::ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const {
+  const Index count = CeilDiv(layer_.rows - part, parts_), together = EvenPiece(count, kRowsTogether);
+  for (Index first = 0; first < count; first += together) {
+    std::vector<Sequences::Row> rows(std::min(together, count - first));
+    for (size_t row = 0; row < rows.size(); ++row) rows[row] = rows_[(first + row) * parts_ + part];
+    body(Sequences(layer_, std::move(rows)));
+  }
+}
+
+void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, FunctionRef<void(Index, Index)> body) {
+  const Index threads = std::clamp<double>((rows + 4.0) * RecurrentWeights(layer) / kWorkPerMeeting, 1, team.size());
+  if (threads == 1) return body(0, layer.hidden);
+  const Index units = RoundUp(CeilDiv(layer.hidden, threads), kPanel);
+  team.For(CeilDiv(layer.hidden, units),
+           [&](Index range) { body(range * units, std::min(units, layer.hidden - range * units)); });
+}
+
+}  // namespace jax_xsmm

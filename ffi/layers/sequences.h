@@ -1,0 +1,92 @@
+// Which rows take which steps, and where their data lies: all that the time loops know of lengths, resets, direction
+// and threads.
+#pragma once
+
+#include <vector>
+
+#include "layers/recurrent.h"
+
+namespace jax_xsmm {
+
+// Rows that go through time together, longest first, so that those still running at any step are the first ones.
+// They are named by their place in that order. Step 0 is the first one taken: in reverse, a row's last position.
+class Sequences {
+ public:
+  struct Row {
+    Index index, length;
+  };
+
+  // Consecutive steps whose running rows lie one after another in a buffer, to be multiplied all at once.
+  struct Chunk {
+    Index first_step;
+    std::vector<Index> starts;  // Of each step's rows in the buffer, and their end.
+
+    Index steps() const { return starts.size() - 1; }
+    Index rows() const { return starts.back(); }
+    Index Running(Index step) const { return starts[step + 1] - starts[step]; }
+  };
+
+  Sequences(const Recurrent& layer, std::vector<Row> rows);
+
+  Index count() const { return rows_.size(); }
+  const Row& operator[](Index row) const { return rows_[row]; }
+
+  Index chunk_capacity() const { return capacity_; }
+  std::vector<Index> ChunkBoundaries() const;
+  Chunk ChunkOf(Index first_step, Index end_step) const;
+
+  // The index of a step's element in the arrays that are [rows, steps] or [steps, rows].
+  Index Position(Index row, Index step) const { return At(row, layer_.reverse ? rows_[row].length - 1 - step : step); }
+  float* Record(Index row, Index step) const {
+    const Index size = ShapeOf(layer_.cell).slots * layer_.hidden;
+    return layer_.record + (step * layer_.rows + rows_[row].index) * size;
+  }
+  // Whether the state is zeroed before this step. In reverse, a reset acts after its own.
+  bool IsCut(Index row, Index step) const {
+    if (!layer_.resets) return false;
+    return layer_.reverse ? step > 0 && layer_.resets[Position(row, step - 1)] : layer_.resets[Position(row, step)];
+  }
+  bool IsCutAtEnd(Index row) const { return layer_.reverse && IsCut(row, rows_[row].length); }
+
+  // Calls body(row, step, place in the buffer) for all of a chunk.
+  void ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, Index, Index)> body) const;
+  void ZeroPadding(Pointer sequence, Index width) const;
+  // Between a [rows, hidden] array of the layer, which may be absent, and a buffer in the order of these rows.
+  void LoadState(const float* from, Matrix to) const;
+  void StoreState(Matrix from, Index row, float* to) const;
+
+ private:
+  Index At(Index row, Index time) const {
+    return layer_.time_major ? time * layer_.rows + rows_[row].index : rows_[row].index * layer_.steps + time;
+  }
+  Index Running(Index step) const;
+
+  const Recurrent& layer_;
+  const std::vector<Row> rows_;
+  const Index capacity_;
+};
+
+// The division of a batch among threads. Rows are independent, so parts of the batch never wait for each other. Threads
+// share a part, and meet after every step, only when rows are few or one core's cache cannot hold the weights.
+class Batch {
+ public:
+  Batch(const Backend& backend, const Recurrent& layer, int threads);
+
+  Index parts() const { return parts_; }
+  // The format to pack weights in, for the rows that will meet them.
+  Format format() const { return format_; }
+  void ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const;
+
+ private:
+  const Recurrent& layer_;
+  std::vector<Sequences::Row> rows_;
+  Index parts_;
+  Format format_;
+};
+
+void ZeroState(Index row, Matrix h, Matrix c, Index unit, Index units);
+
+// Calls body(first unit, units) for ranges of the hidden units, on as many threads as a step of `rows` can use.
+void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, FunctionRef<void(Index, Index)> body);
+
+}  // namespace jax_xsmm

@@ -1,0 +1,38 @@
+// The targets. Exported programs call them, so each keeps its buffers, its attributes and their meaning for good.
+#pragma once
+
+#include "layers/operand.h"
+#include "xla/call.h"
+
+namespace jax_xsmm {
+
+void HandleDenseForward(Call& call);
+void HandleDenseBackward(Call& call);
+void HandleBrgemm(Call& call);
+void HandleBatchStatistics(Call& call);
+void HandleBatchNormalize(Call& call);
+void HandleBatchGradientSums(Call& call);
+void HandleBatchGradient(Call& call);
+void HandleRecurrentForward(Call& call);
+void HandleRecurrentBackward(Call& call);
+
+inline Type ComputeType(const Call& call) { return call.Choice("compute", Type::kBf16); }
+inline Activation ActivationOf(const Call& call) { return call.Choice("activation", Activation::kSilu); }
+
+// A [depth, gates * units] kernel, as the plain operand `name` or, where that is allowed, as `packed_name`.
+class KernelOperand {
+ public:
+  KernelOperand() = default;
+  KernelOperand(Call& call, std::string_view name, Index depth, Index units, Index gates, bool may_be_packed);
+
+  Operand operator[](Index group) const {
+    return packed_ ? Operand::Panels(array_[group], stride_) : Operand::ByColumns({array_[group], stride_});
+  }
+
+ private:
+  Array array_;
+  Index stride_ = 0;
+  bool packed_ = false;
+};
+
+}  // namespace jax_xsmm

@@ -1,0 +1,114 @@
+#include "layers/gemm.h"
+#include "layers/recurrent.h"
+#include "xla/handlers.h"
+
+namespace jax_xsmm {
+namespace {
+
+// The buffers and attributes that the two passes have in common.
+struct RecurrentCall {
+  RecurrentCall(Call& call, bool forward)
+      : call(call),
+        cell(call.Choice("cell", Cell::kRnn)),
+        activation(ActivationOf(call)),
+        compute(ComputeType(call)),
+        reverse(call.Integer("reverse")),
+        time_major(call.Integer("time_major")),
+        major(time_major ? steps : rows),
+        minor(time_major ? rows : steps),
+        x(call.Operand("x", kFloats, {major, minor, inputs})),
+        h(forward ? SequenceResult("h", hidden, true) : call.Operand("h", kFloats, {major, minor, hidden})),
+        width(ShapeOf(cell).gates * hidden),
+        kernel(call, "kernel", inputs, hidden, ShapeOf(cell).gates, forward),
+        recurrent_kernel(call, "recurrent_kernel", hidden, hidden, ShapeOf(cell).gates, forward),
+        initial_h(State("initial_h")),
+        lengths(call.Operand("lengths", {Type::kS32}, {rows}, kOptional)),
+        resets(call.Operand("resets", {Type::kBool}, {major, minor}, kOptional)) {
+    // The record's type says that it is opaque: the part for the padding is never written.
+    const Size slots(ShapeOf(cell).slots * hidden);
+    record = forward ? call.Result("record", {Type::kU32}, {steps, rows, slots}, kOptional)
+                     : call.Operand("record", {Type::kU32}, {steps, rows, slots});
+  }
+
+  Array State(std::string_view name) { return call.Operand(name, kFloat32, {rows, hidden}, kOptional); }
+  Array StateResult(std::string_view name, bool required = false) {
+    return call.Result(name, kFloat32, {rows, hidden}, required);
+  }
+  Array SequenceResult(std::string_view name, const Size& features, bool required = false) {
+    return call.Result(name, kFloats, {major, minor, features}, required);
+  }
+
+  // Small layers are bound by their cells and by each step's latency, and count as a little larger.
+  double Work() const { return (steps + 8.0) * (rows + 2.0) * width * (inputs + hidden + 64.0); }
+
+  Recurrent Layer(Index group) const {
+    return {cell,
+            activation,
+            compute,
+            reverse,
+            time_major,
+            rows,
+            steps,
+            inputs,
+            hidden,
+            x[group],
+            kernel[group],
+            recurrent_kernel[group],
+            initial_h[group].as<float>(),
+            lengths[group].as<int32_t>(),
+            resets[group].as<uint8_t>(),
+            h[group],
+            record[group].as<float>()};
+  }
+
+  Call& call;
+  const Cell cell;
+  const Activation activation;
+  const Type compute;
+  const bool reverse, time_major;
+  const Size rows, steps, inputs, hidden, &major, &minor;
+  const Array x, h;
+  const Size width;
+  const KernelOperand kernel, recurrent_kernel;
+  const Array initial_h, lengths, resets;
+  Array record;
+};
+
+}  // namespace
+
+void HandleRecurrentForward(Call& call) {
+  RecurrentCall pass(call, true);
+  const bool lstm = pass.cell == Cell::kLstm, gru = !lstm && pass.cell != Cell::kRnn;
+  const float forget_bias = call.Float("forget_bias");
+  const Array bias = call.Operand("bias", kFloat32, {pass.width}, kOptional);
+  const Array recurrent_bias = gru ? call.Operand("recurrent_bias", kFloat32, {pass.width}, kOptional) : Array();
+  const Array initial_c = lstm ? pass.State("initial_c") : Array();
+  const Array c = lstm ? pass.SequenceResult("c", pass.hidden) : Array();
+  const Array final_c = lstm ? pass.StateResult("final_c") : Array(), final_h = pass.StateResult("final_h", true);
+  call.ForEachGroup(pass.Work(), [&](Index group, const Backend& backend, Team& team) {
+    RecurrentForward(backend, team, pass.Layer(group),
+                     {bias[group].as<float>(), recurrent_bias[group].as<float>(), initial_c[group].as<float>(),
+                      forget_bias, c[group], final_c[group].as<float>(), final_h[group].as<float>()});
+  });
+}
+
+void HandleRecurrentBackward(Call& call) {
+  RecurrentCall pass(call, false);
+  const Array dh = call.Operand("dh", kFloats, {pass.major, pass.minor, pass.hidden}, kOptional);
+  const Array dc = call.Operand("dc", kFloats, {pass.major, pass.minor, pass.hidden}, kOptional);
+  const Array dfinal_h = pass.State("dfinal_h"), dfinal_c = pass.State("dfinal_c");
+  const Array dx = pass.SequenceResult("dx", pass.inputs);
+  const Array dkernel = call.Result("dkernel", kFloats, {pass.inputs, pass.width}, kOptional);
+  const Array drecurrent_kernel = call.Result("drecurrent_kernel", kFloats, {pass.hidden, pass.width}, kOptional);
+  const Array dbias = call.Result("dbias", kFloat32, {pass.width}, kOptional);
+  const Array drecurrent_bias = call.Result("drecurrent_bias", kFloat32, {pass.width}, kOptional);
+  const Array dinitial_h = pass.StateResult("dinitial_h"), dinitial_c = pass.StateResult("dinitial_c");
+  call.ForEachGroup(2 * pass.Work(), [&](Index group, const Backend& backend, Team& team) {
+    RecurrentBackward(backend, team, pass.Layer(group),
+                      {dh[group], dc[group], dfinal_h[group].as<float>(), dfinal_c[group].as<float>(), dx[group],
+                       dkernel[group], drecurrent_kernel[group], dbias[group], drecurrent_bias[group],
+                       dinitial_h[group].as<float>(), dinitial_c[group].as<float>()});
+  });
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,118 @@
+#include "xla/targets.h"
+
+#include <algorithm>
+#include <new>
+
+#include "xla/ffi/api/ffi.h"
+#include "xla/handlers.h"
+
+namespace jax_xsmm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  const auto value = attributes.get<T>(name);
+  Call::Require(value.has_value(), name, "is missing from the attributes or has the wrong type");
+  return *value;
+}
+
+Pointer PointerTo(const ffi::AnyBuffer& buffer) {
+  constexpr std::pair<ffi::DataType, Type> kTypes[] = {
+      {ffi::F32, Type::kF32}, {ffi::BF16, Type::kBf16}, {ffi::S32, Type::kS32}, {ffi::U32, Type::kU32},
+      {ffi::U16, Type::kU16}, {ffi::S8, Type::kS8},     {ffi::U8, Type::kU8},   {ffi::PRED, Type::kBool}};
+  static double nothing;  // An empty buffer has no address, but must not look absent.
+  for (const auto& [theirs, ours] : kTypes) {
+    if (buffer.element_type() == theirs) return {buffer.untyped_data() ? buffer.untyped_data() : &nothing, ours};
+  }
+  return {};
+}
+
+template <class BufferAt>
+std::vector<RawBuffer> Named(std::string_view names, size_t count, BufferAt buffer_at) {
+  Call::Require(size_t(std::count(names.begin(), names.end(), ',')) + 1 == count, names, "does not name every buffer");
+  std::vector<RawBuffer> buffers(count);
+  for (size_t i = 0; i < count; ++i) {
+    const ffi::AnyBuffer buffer = buffer_at(i);
+    const std::string_view name = names.substr(0, names.find(','));
+    buffers[i] = {name, PointerTo(buffer), {buffer.dimensions().begin(), buffer.dimensions().size()}};
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+  }
+  return buffers;
+}
+
+class XlaCall : public Call {
+ public:
+  XlaCall(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results, const ffi::Dictionary& attributes,
+          Team& team)
+      : Call(Named(Attribute<std::string_view>(attributes, "operands"), operands.size(),
+                   [&](size_t i) { return operands.get<ffi::AnyBuffer>(i).value(); }),
+             Named(Attribute<std::string_view>(attributes, "results"), results.size(),
+                   [&](size_t i) { return *results.get<ffi::AnyBuffer>(i).value(); }),
+             Attribute<int64_t>(attributes, "groups"), BackendFor(CurrentSettings().isa), team),
+        attributes_(attributes) {}
+
+  int64_t Integer(std::string_view name) const override { return Attribute<int64_t>(attributes_, name); }
+  float Float(std::string_view name) const override { return Attribute<float>(attributes_, name); }
+  std::span<const int64_t> Integers(std::string_view name) const override {
+    const auto values = Attribute<ffi::Span<const int64_t>>(attributes_, name);
+    return {values.begin(), values.size()};
+  }
+
+ private:
+  const ffi::Dictionary& attributes_;
+};
+
+using Handler = void (*)(Call&);
+
+ffi::Error Run(Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+               ffi::Dictionary attributes) try {
+  const auto schedule = [&](std::function<void()> helper) { pool.Schedule(std::move(helper)); };
+  Team team(schedule, std::clamp<int64_t>(pool.num_threads(), 1, CurrentSettings().threads));
+  XlaCall call(operands, results, attributes, team);
+  handler(call);
+  return ffi::Error::Success();
+} catch (const std::invalid_argument& error) {
+  return ffi::Error::InvalidArgument(std::string("jax_xsmm: ") + error.what());
+} catch (const std::exception&) {  // Whatever else is thrown comes from an allocation.
+  return {ffi::ErrorCode::kResourceExhausted, "jax_xsmm: out of memory"};
+}
+
+template <Handler kHandler>
+XLA_FFI_Error* Target(XLA_FFI_CallFrame* frame) {
+  static const auto* const bound = ffi::Ffi::Bind()
+                                       .Ctx<ffi::ThreadPool>()
+                                       .RemainingArgs()
+                                       .RemainingRets()
+                                       .Attrs()
+                                       .To([](auto... parts) { return Run(kHandler, parts...); })
+                                       .release();
+  return bound->Call(frame);
+}
+
+template <Handler kHandler>
+void* AddressOf() {
+  return reinterpret_cast<void*>(Target<kHandler>);
+}
+
+}  // namespace
+
+Settings& CurrentSettings() {
+  static Settings settings;
+  return settings;
+}
+
+std::vector<std::pair<const char*, void*>> Targets() {
+  return {{"dense_forward", AddressOf<HandleDenseForward>()},
+          {"dense_backward", AddressOf<HandleDenseBackward>()},
+          {"brgemm", AddressOf<HandleBrgemm>()},
+          {"batch_statistics", AddressOf<HandleBatchStatistics>()},
+          {"batch_normalize", AddressOf<HandleBatchNormalize>()},
+          {"batch_gradient_sums", AddressOf<HandleBatchGradientSums>()},
+          {"batch_gradient", AddressOf<HandleBatchGradient>()},
+          {"recurrent_forward", AddressOf<HandleRecurrentForward>()},
+          {"recurrent_backward", AddressOf<HandleRecurrentBackward>()}};
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,127 @@
+"""Calls of the native targets, with the rows of a batch divided among the program's devices."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_xsmm._arguments import FLOAT32, Arrays, Shape
+from jax_xsmm._machine import TARGET_PREFIX
+
+# A result's shape, without the group axes, and its type.
+Specs = Mapping[str, tuple[Shape, np.dtype]]
+
+
+def like(operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Any:
+    """The abstract value of a result: on its operands' mesh, and varying over all that they vary over."""
+    widest = max(operands, key=lambda aval: (len(aval.manual_axis_type.varying), not aval.sharding.mesh.empty))
+    return widest.update(shape=shape, dtype=dtype, weak_type=False, sharding=widest.sharding.update(spec=jax.P()))
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
+    """Tells XLA's partitioner that the first axis, and no other, may be split."""
+    sizes: list[int] = [operands[0].shape[0]]
+
+    def factor(index: int) -> str:
+        return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+    def axes(aval: Any) -> str:
+        first = len(sizes)
+        sizes.extend(aval.shape[1:])
+        return "[" + ", ".join(map(factor, [0, *range(first, len(sizes))])) + "]"
+
+    mapping = f"({', '.join(map(axes, operands))})->({', '.join(map(axes, results))})"
+    factors = ", ".join(f"{factor(index)}={size}" for index, size in enumerate(sizes))
+    return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
+
+
+def _lower(ctx: Any, *operands: Any, target: str, attributes: tuple[Any, ...], split: bool, **_: Any) -> Any:
+    extra = None
+    if split:
+        extra = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out)),
+        }
+    typed = {name: _typed(value) for name, value in attributes}
+    return jax.ffi.ffi_lowering(TARGET_PREFIX + target, extra_attributes=extra)(ctx, *operands, **typed)
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    return value if isinstance(value, str) else np.float32(value) if isinstance(value, float) else np.int64(value)
+
+
+_call_p = Primitive("jax_xsmm_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *operands, specs, **_: [like(operands, *spec) for spec in specs])
+mlir.register_lowering(_call_p, _lower)
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeCall:
+    """Calls targets on arrays that all start with the group axes, each of its full size or of size 1.
+
+    XLA gathers the operands of a foreign call, unless their first axis is a batch axis of them all. So with several
+    devices the rows are cut into parts, which become one more group axis, and what has no rows is repeated for each.
+    """
+
+    groups: Shape
+    row_axis: Callable[[str], int | None]
+    devices: int = 1
+
+    def shape(self, array: jax.Array) -> Shape:
+        return array.shape[len(self.groups) :]
+
+    def gradient_specs(self, arrays: Arrays, names: Sequence[str]) -> dict[str, tuple[Shape, np.dtype]]:
+        return {f"d{name}": (self.shape(arrays[name]), arrays[name].dtype) for name in names}
+
+    def __call__(self, target: str, operands: Arrays, results: Specs, **attributes: Any) -> Arrays:
+        """Results without rows are sums over the rows."""
+        arrays = self.in_parts(target, operands, results, **attributes)
+        for name, (_, dtype) in results.items():
+            if self.row_axis(name) is None:
+                arrays[name] = arrays[name][0] if len(arrays[name]) == 1 else arrays[name].sum(0).astype(dtype)
+        return arrays
+
+    def in_parts(self, target: str, operands: Arrays, results: Specs, **attributes: Any) -> Arrays:
+        """Results without rows come stacked along a new first axis, one for each part."""
+        rows = [
+            self.shape(array)[axis] for name, array in operands.items() if (axis := self.row_axis(name)) is not None
+        ]
+        parts = math.gcd(self.devices, *rows) if rows and self.devices > 1 and all(rows) else 1
+        attributes |= {"operands": ",".join(operands), "results": ",".join(results), "groups": len(self.groups) + 1}
+        arrays = _call_p.bind(
+            *(self._split(name, array, parts) for name, array in operands.items()),
+            target=target,
+            specs=tuple(self._spec_of_parts(name, *spec, parts) for name, spec in results.items()),
+            attributes=tuple(attributes.items()),
+            split=parts > 1,
+        )
+        return {name: self._join(name, array) for name, array in zip(results, arrays)}
+
+    def _split(self, name: str, array: jax.Array, parts: int) -> jax.Array:
+        if (axis := self.row_axis(name)) is None or parts == 1:
+            return jax.lax.broadcast(array, (parts,))
+        axis += len(self.groups)
+        shape = (*array.shape[:axis], parts, array.shape[axis] // parts, *array.shape[axis + 1 :])
+        return jnp.moveaxis(array.reshape(shape), axis, 0)
+
+    def _spec_of_parts(self, name: str, shape: Shape, dtype: np.dtype, parts: int) -> tuple[Shape, np.dtype]:
+        if parts > 1 and (axis := self.row_axis(name)) is not None:
+            shape = (*shape[:axis], shape[axis] // parts, *shape[axis + 1 :])
+        elif parts > 1:
+            dtype = FLOAT32  # Rounded only after the parts are added up.
+        return (parts, *self.groups, *shape), dtype
+
+    def _join(self, name: str, array: jax.Array) -> jax.Array:
+        if (axis := self.row_axis(name)) is None:
+            return array
+        axis += len(self.groups)
+        return array[0] if len(array) == 1 else jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)

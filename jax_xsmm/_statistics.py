@@ -1,0 +1,67 @@
+"""Batch statistics, and how those of separate parts of a batch combine."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_xsmm._arguments import FLOAT32, Shape, array, optional
+
+
+class Statistics(NamedTuple):
+    """Each channel's mean, biased variance and number of values counted: float32 arrays of one shape."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array | None = None  # type: ignore[assignment]  # It hides tuple.count.
+
+
+def checked_statistics(name: str, statistics: Statistics, shape: Shape | None = None) -> Statistics:
+    if not isinstance(statistics, tuple) or len(statistics) not in (2, 3):
+        raise TypeError(f"{name} must be a Statistics(mean, var, count), got {type(statistics).__name__}")
+    mean, var, count = Statistics(*statistics)
+    mean = array(f"{name}.mean", mean, shape)
+    return Statistics(mean, array(f"{name}.var", var, mean.shape), optional(f"{name}.count", count, mean.shape))
+
+
+def squared_magnitude(values: jax.Array) -> jax.Array:
+    return (values * values.conj()).real
+
+
+def _merge(parts: Statistics, total: Callable[[jax.Array], jax.Array]) -> Statistics:
+    assert parts.count is not None
+    count = total(parts.count)
+    share = parts.count / jnp.maximum(count, 1)
+    means, variances = (jnp.where(share > 0, moment, 0) for moment in parts[:2])
+    # Summing offsets from a first estimate keeps equal means exact, however large they are.
+    estimate = jax.lax.stop_gradient(total(share * means))
+    mean = estimate + total(share * (means - estimate))
+    return Statistics(mean, total(share * (variances + squared_magnitude(means - mean))), count)
+
+
+def merge_stacked(parts: Statistics) -> Statistics:
+    """Merges the parts along the first axis."""
+    if len(parts.mean) == 1:
+        return jax.tree.map(lambda stacked: stacked[0], parts)
+    return _merge(parts, lambda stacked: stacked.sum(0))
+
+
+def merge_across(part: Statistics, axis_name: Hashable) -> Statistics:
+    """Merges the parts along a `vmap` or `shard_map` axis."""
+    return _merge(part, lambda own: jax.lax.psum(own, axis_name))
+
+
+def merge_statistics(parts: Sequence[Statistics]) -> Statistics:
+    """The statistics of a whole batch from those of its parts, weighted by count. All have one shape."""
+    if isinstance(parts, Statistics):
+        raise TypeError("parts must be a sequence of Statistics, got a single one")
+    checked: list[Statistics] = []
+    for index, part in enumerate(parts):
+        checked.append(checked_statistics(f"parts[{index}]", part, checked[0].mean.shape if checked else None))
+        if checked[-1].count is None:
+            raise ValueError(f"parts[{index}] has no count, so its weight is unknown")
+    if not checked:
+        raise ValueError("parts must hold at least one Statistics")
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(jnp.result_type(FLOAT32, *leaves)), *checked)
+    return merge_stacked(stacked)

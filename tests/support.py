@@ -1,0 +1,37 @@
+"""What every test file needs: seeded inputs, a scale-aware comparison, and proof that a kernel ran."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def normal(seed, *shape, dtype=jnp.float32, scale=1.0):
+    return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def wide(tree):
+    return jax.tree.map(lambda array: np.asarray(array).astype(np.float64), tree)
+
+
+def assert_close(actual, expected, tolerance):
+    """Each leaf has the expected shape, and no error above `tolerance` times the leaf's largest finite value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(wide(actual)), jax.tree.leaves(wide(expected))):
+        where = jax.tree_util.keystr(path)
+        assert ours.shape == theirs.shape, where
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest, err_msg=where)
+
+
+def targets(compiled):
+    """The native calls of a compiled program, in order, without the `jax_xsmm_` prefix."""
+    return re.findall(r'custom_call_target="jax_xsmm_(\w+)"', compiled.as_text())
+
+
+def run_native(function, *args):
+    """Jits and runs `function`, and fails unless the compiled program calls a kernel."""
+    compiled = jax.jit(function).lower(*args).compile()
+    assert targets(compiled), "no native kernel in the program"
+    return compiled(*args)

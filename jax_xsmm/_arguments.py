@@ -16,9 +16,9 @@ BFLOAT16 = np.dtype(jnp.bfloat16)
 NATIVE_FLOATS = (FLOAT32, BFLOAT16)
 
 
-def static() -> Any:
+def static(**options: Any) -> Any:
     """Marks a field of a registered dataclass as an option, not an array."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 def array(name: str, value: Any, shape: Shape | None = None) -> jax.Array:

@@ -72,6 +72,7 @@ class BatchNorm(Operation):
     measures: bool
     activation: str | None
     epsilon: float
+    residual_dtype: np.dtype | None
 
     ROW_AXES = dict.fromkeys(("x", "mask", "residual", "y", "signs"), 0)
 
@@ -81,6 +82,18 @@ class BatchNorm(Operation):
 
     def saved_results(self) -> Names:
         return Statistics._fields if self.measures else ()
+
+    def forgotten(self) -> Names:
+        """With ReLU the signs of `y` replace the residual. With no residual they are recomputed from `x`."""
+        return ("residual",) if self.activation == "relu" and self.residual_dtype is not None else ()
+
+    def recall(self, arrays: Arrays) -> Arrays:
+        if not self.forgotten():
+            return {}
+        example = arrays["x"].shape[-4:]
+        positive = jnp.unpackbits(arrays["signs"], axis=-1, count=math.prod(example), bitorder="little")
+        residual = jnp.where(positive, 1e30, -1e30).astype(self.residual_dtype)
+        return {"residual": residual.reshape(*positive.shape[:-1], *example)}
 
     def reference(self, operands: Arrays) -> Arrays:
         batch = reference.Batch(operands["x"], _CHANNEL_AXES, operands.get("mask"))
@@ -103,8 +116,7 @@ class BatchNorm(Operation):
         statistics = _measure_natively(call, operands) if self.measures else {}
         shape = call.shape(operands["x"])
         results = {"y": (shape, operands["x"].dtype)}
-        # Without a residual, the backward pass recomputes even the signs from x, which it reads anyway.
-        if for_backward and self.activation == "relu" and "residual" in operands:
+        if for_backward and self.forgotten():
             results["signs"] = (shape[0], -(-math.prod(shape[1:]) // 8)), np.dtype(np.uint8)
         inputs = self._normalization(operands | statistics) | _only(operands, "residual")
         return statistics | call(
@@ -178,7 +190,7 @@ def _evaluate(layer: reference.Layer) -> tuple[jax.Array, Statistics]:
     per_channel = present(scale=layer.scale, bias=layer.bias) | (
         {"mean": given.mean, "var": given.var} if given else {}
     )
-    results = BatchNorm(given is None, layer.activation, layer.epsilon)(
+    results = BatchNorm(given is None, layer.activation, layer.epsilon, None if residual is None else residual.dtype)(
         **jax.tree.map(view.full, present(x=batch.x, residual=residual, mask=batch.mask)),
         **jax.tree.map(view.per_channel, per_channel),
     )

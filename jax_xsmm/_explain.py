@@ -73,7 +73,7 @@ def _entries(jaxpr: Any) -> Iterator[Entry]:
         inputs = [variable.aval for variable in equation.invars]
         if primitive == "jax_xsmm_tangent":
             step = equation.params["step"]
-            arrays = ", ".join(map(_describe, inputs[: len(step.operands)]))
+            arrays = ", ".join(map(_describe, inputs[-len(equation.params["moving"]) :]))
             yield Entry(
                 f"{step.operation.name} tangent", arrays, False, "fallback: jx.reference, as in all forward mode"
             )

@@ -24,29 +24,29 @@ def like(operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Any:
     return widest.update(shape=shape, dtype=dtype, weak_type=False, sharding=widest.sharding.update(spec=jax.P()))
 
 
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
-    """Tells XLA's partitioner that the first axis, and no other, may be split."""
-    sizes: list[int] = [operands[0].shape[0]]
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: int) -> str:
+    """Tells XLA's partitioner that the first axes, and no others, may be split."""
+    sizes = list(operands[0].shape[:batch_axes])
 
     def factor(index: int) -> str:
         return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
 
     def axes(aval: Any) -> str:
         first = len(sizes)
-        sizes.extend(aval.shape[1:])
-        return "[" + ", ".join(map(factor, [0, *range(first, len(sizes))])) + "]"
+        sizes.extend(aval.shape[batch_axes:])
+        return "[" + ", ".join(map(factor, [*range(batch_axes), *range(first, len(sizes))])) + "]"
 
     mapping = f"({', '.join(map(axes, operands))})->({', '.join(map(axes, results))})"
     factors = ", ".join(f"{factor(index)}={size}" for index, size in enumerate(sizes))
     return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
 
 
-def _lower(ctx: Any, *operands: Any, target: str, attributes: tuple[Any, ...], split: bool, **_: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, target: str, attributes: tuple[Any, ...], batch_axes: int, **_: Any) -> Any:
     extra = None
-    if split:
+    if batch_axes:
         extra = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
-            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out)),
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_axes)}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out, batch_axes)),
         }
     typed = {name: _typed(value) for name, value in attributes}
     return jax.ffi.ffi_lowering(TARGET_PREFIX + target, extra_attributes=extra)(ctx, *operands, **typed)
@@ -76,6 +76,11 @@ class NativeCall:
     row_axis: Callable[[str], int | None]
     devices: int = 1
 
+    @property
+    def _shards_groups(self) -> bool:
+        """Whether the outermost mapped axis might be sharded, as an ensemble's is."""
+        return bool(self.groups) and self.groups[0] > 0 and math.gcd(self.groups[0], self.devices) > 1
+
     def shape(self, array: jax.Array) -> Shape:
         return array.shape[len(self.groups) :]
 
@@ -102,11 +107,13 @@ class NativeCall:
             target=target,
             specs=tuple(self._spec_of_parts(name, *spec, parts) for name, spec in results.items()),
             attributes=tuple(attributes.items()),
-            split=parts > 1,
+            batch_axes=2 if self._shards_groups else int(parts > 1),
         )
         return {name: self._join(name, array) for name, array in zip(results, arrays)}
 
     def _split(self, name: str, array: jax.Array, parts: int) -> jax.Array:
+        if self._shards_groups:
+            array = jnp.broadcast_to(array, (self.groups[0], *array.shape[1:]))
         if (axis := self.row_axis(name)) is None or parts == 1:
             return jax.lax.broadcast(array, (parts,))
         axis += len(self.groups)

@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_xsmm._arguments import Arrays
+from jax_xsmm._arguments import Arrays, Shape
 from jax_xsmm._native_call import NativeCall, like
 from jax_xsmm._sharding import vary_together
 
@@ -52,14 +52,22 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Names) -> Arrays:
-        """The gradients of the wanted operands, from all operands, what was saved, and the cotangents that are not 0."""
+        """The wanted operands' gradients, from the operands, what was saved, and the cotangents that are not 0."""
 
     def saved_results(self) -> Names:
         """The results that the backward pass reads."""
         return ()
 
+    def forgotten(self) -> Names:
+        """The operands that are not kept for derivatives, because `recall` can stand in for them."""
+        return ()
+
+    def recall(self, arrays: Arrays) -> Arrays:
+        """From the other operands and what was saved: values at which every derivative is the same."""
+        return {}
+
     def __call__(self, **operands: jax.Array | None) -> Arrays:
-        given = {name: array for name, array in operands.items() if array is not None}
+        given = {name: array for name, array in sorted(operands.items()) if array is not None}
         return Pass(self, tuple(given)).bind(vary_together(list(given.values())))
 
 
@@ -140,7 +148,7 @@ def _lower_reference(ctx: Any, *inputs: Any, step: Pass) -> Any:
 
 
 def _batch(inputs: Sequence[jax.Array], axes: Sequence[int | None], *, step: Pass) -> tuple[list[jax.Array], list[int]]:
-    """Folds the mapped axis into the rows if only they are mapped and nothing sums over them. Else it is a group axis."""
+    """The mapped axis joins the rows if only they are mapped and nothing sums over them, and else the groups."""
     size = next(array.shape[axis] for array, axis in zip(inputs, axes) if axis is not None)
     mapped = [array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(inputs, axes)]
     outputs = step.outputs([jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in mapped])
@@ -214,62 +222,82 @@ def _define(name: str) -> Primitive:
 apply_p, forward_p, backward_p = _define("apply"), _define("forward"), _define("backward")
 
 
-def _with_native_vjp(step: Pass, wanted: Names) -> Callable[..., Arrays]:
-    """The operation, with a backward pass that gives the gradients of the wanted operands."""
+def _kept(step: Pass, operands: Sequence[jax.Array], outputs: Arrays) -> Arrays:
+    """What derivatives need of a forward pass."""
+    unneeded = {*step.operation.forgotten(), *step.outputs(operands)} - {*step.operation.saved_results()}
+    return {name: array for name, array in (*zip(step.operands, operands), *outputs.items()) if name not in unneeded}
 
-    def forward(*primals: Any) -> tuple[Arrays, tuple[list[jax.Array], Arrays]]:
+
+def _recalled(step: Pass, kept: Arrays) -> list[jax.Array]:
+    arrays = kept | step.operation.recall(kept)
+    return [arrays[name] for name in step.operands]
+
+
+def _with_native_vjp(step: Pass, wanted: Names, shapes: Sequence[Shape]) -> Callable[..., Arrays]:
+    """The forward pass, with a backward pass that gives the gradients of the wanted operands."""
+    saving = dataclasses.replace(step, for_backward=True)
+
+    def forward(*primals: Any) -> tuple[Arrays, Arrays]:
         operands = [primal.value for primal in primals]
-        saved = dataclasses.replace(step, for_backward=True).bind(operands)
-        results = {name: saved.pop(name) for name in step.outputs(operands)}
-        return results, (operands, saved | {name: results[name] for name in step.operation.saved_results()})
+        outputs = saving.bind(operands)
+        return outputs, _kept(step, operands, outputs)
 
-    def backward(residuals: tuple[list[jax.Array], Arrays], cotangents: Arrays) -> tuple[jax.Array | None, ...]:
-        operands, saved = residuals
+    def backward(kept: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
+        saved = {name: array for name, array in kept.items() if name not in step.operands}
         given = {f"d{name}": array for name, array in cotangents.items() if not isinstance(array, SymbolicZero)}
         back = dataclasses.replace(step, saved=tuple(saved), cotangents=tuple(given), wanted=wanted)
-        gradients = back.bind(vary_together([*operands, *saved.values(), *given.values()])) if given else {}
-        return tuple(_sum_to(gradients.get(f"d{name}"), operand) for name, operand in zip(step.operands, operands))
+        inputs = *_recalled(step, kept), *saved.values(), *given.values()
+        gradients = back.bind(vary_together(inputs)) if given else {}
+        return tuple(_sum_to(gradients.get(f"d{name}"), shape) for name, shape in zip(step.operands, shapes))
 
-    function = jax.custom_vjp(lambda *operands: step.bind(operands))
+    function = jax.custom_vjp(lambda *operands: saving.bind(operands))
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function
 
 
-def _sum_to(gradient: jax.Array | None, operand: jax.Array) -> jax.Array | None:
+def _sum_to(gradient: jax.Array | None, shape: Shape) -> jax.Array | None:
     """An operand that served several groups gets the sum of their gradients."""
-    if gradient is None or gradient.shape == operand.shape:
+    if gradient is None or gradient.shape == shape:
         return gradient
-    return gradient.sum(np.flatnonzero(np.not_equal(gradient.shape, operand.shape)).tolist(), keepdims=True)
+    return gradient.sum(np.flatnonzero(np.not_equal(gradient.shape, shape)).tolist(), keepdims=True)
 
 
 def _apply_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Pass) -> tuple[Any, Any]:
     moving = _moving(tangents)
-    function = _in_order(_with_native_vjp(step, tuple(step.operands[i] for i in moving)))
-    results, pullback = jax.vjp(_restricted(function, operands, moving), *(operands[i] for i in moving))
-    leaves, tree = jax.tree.flatten(pullback)
-    inputs = *operands, *leaves, *(tangents[i] for i in moving)
-    return results, tangent_p.bind(*inputs, step=step, moving=moving, pullback=tree)
+    function = _with_native_vjp(step, tuple(step.operands[i] for i in moving), [array.shape for array in operands])
+
+    def results_and_outputs(*values: jax.Array) -> tuple[list[jax.Array], Arrays]:
+        outputs = _restricted(function, operands, moving)(*values)
+        return [outputs[name] for name in step.outputs(operands)], outputs
+
+    results, pullback, outputs = jax.vjp(results_and_outputs, *(operands[i] for i in moving), has_aux=True)
+    leaves, tree = jax.tree.flatten((_kept(step, operands, outputs), pullback))
+    return results, tangent_p.bind(*leaves, *(tangents[i] for i in moving), step=step, moving=moving, tree=tree)
 
 
-# The inputs of tangent_p are the operands, the leaves of the native pullback, and the moving operands' tangents.
-def _push(*inputs: Any, step: Pass, moving: tuple[int, ...], pullback: Any) -> Any:
-    return _tangents(_in_order(step.reference), inputs[: len(step.operands)], moving, inputs[-len(moving) :])
+# The inputs of tangent_p are the leaves of what was kept and of the native pullback, and then the tangents.
+def _push(*inputs: Any, step: Pass, moving: tuple[int, ...], tree: Any) -> Any:
+    operands = _recalled(step, jax.tree.unflatten(tree, inputs[: -len(moving)])[0])
+    tangents = [jnp.broadcast_to(tangent, operands[i].shape) for i, tangent in zip(moving, inputs[-len(moving) :])]
+    return _tangents(_in_order(step.reference), operands, moving, tangents)
 
 
-def _pull(cotangents: Sequence[Any], *inputs: Any, step: Pass, moving: tuple[int, ...], pullback: Any) -> list[Any]:
-    native = jax.tree.unflatten(pullback, inputs[len(step.operands) : -len(moving)])
-    gradients = native(list(map(ad.instantiate_zeros, cotangents)))
-    linear = inputs[-len(moving) :]
-    fixed = [None] * (len(inputs) - len(moving))
-    return fixed + [gradient if ad.is_undefined_primal(one) else None for gradient, one in zip(gradients, linear)]
+def _pull(cotangents: Sequence[Any], *inputs: Any, step: Pass, moving: tuple[int, ...], tree: Any) -> list[Any]:
+    fixed, linear = inputs[: -len(moving)], inputs[-len(moving) :]
+    gradients = jax.tree.unflatten(tree, fixed)[1](list(cotangents))
+    return [None] * len(fixed) + [one if ad.is_undefined_primal(own) else None for one, own in zip(gradients, linear)]
+
+
+def _tangent_types(*inputs: Any, step: Pass, moving: tuple[int, ...], tree: Any) -> list[Any]:
+    kept = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in inputs[: -len(moving)]])[0]
+    operands = jax.eval_shape(partial(_recalled, step), kept)
+    return [like(inputs, spec.shape, spec.dtype) for spec in step.outputs(operands).values()]
 
 
 tangent_p = Primitive("jax_xsmm_tangent")
 tangent_p.multiple_results = True
 tangent_p.def_impl(_push)
-tangent_p.def_abstract_eval(
-    lambda *inputs, step, **_: apply_p.abstract_eval(*inputs[: len(step.operands)], step=step)[0]
-)
+tangent_p.def_abstract_eval(_tangent_types)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push))
 ad.primitive_jvps[apply_p] = _apply_jvp
 ad.primitive_transposes[tangent_p] = _pull

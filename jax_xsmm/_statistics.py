@@ -1,7 +1,7 @@
 """Batch statistics, and how those of separate parts of a batch combine."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,9 +47,9 @@ def merge_stacked(parts: Statistics) -> Statistics:
     return _merge(parts, lambda stacked: stacked.sum(0))
 
 
-def merge_across(part: Statistics, axis_name: Hashable) -> Statistics:
-    """Merges the parts along a `vmap` or `shard_map` axis."""
-    return _merge(part, lambda own: jax.lax.psum(own, axis_name))
+def merge_across(part: Statistics, axis_name: Hashable, groups: Any = None) -> Statistics:
+    """Merges the parts along a `vmap` or `shard_map` axis, or within groups of its indices."""
+    return _merge(part, lambda own: jax.lax.psum(own, axis_name, axis_index_groups=groups))
 
 
 def merge_statistics(parts: Sequence[Statistics]) -> Statistics:

@@ -25,7 +25,7 @@ INTEGER_RESULTS = (*BYTES, np.dtype(np.int32))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Product:
-    # a and b, and as matrices those given of c with beta, alpha, bias, scale, the zero points, and post_op_0, post_op_1, ...
+    # a and b, and as matrices those given of alpha, c with beta, bias, scale, the zero points and post_op_0, ...
     arrays: Arrays
     post_ops: tuple[str | None, ...] = static()
     out_dtype: np.dtype = static()

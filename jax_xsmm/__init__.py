@@ -1,5 +1,10 @@
 """Fast dense, batch-norm and recurrent layers for JAX on CPUs."""
 
+import pkgutil
+
+# Python started in a checkout imports this folder, and must still find the extension that was installed from it.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from jax_xsmm._version import __version__
 
 # isort: split

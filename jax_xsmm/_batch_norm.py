@@ -54,7 +54,7 @@ class BatchStatistics(Operation):
         return "mean", "count"
 
     def reference(self, operands: Arrays) -> Arrays:
-        return reference.measure(reference.Batch(operands["x"], _CHANNEL_AXES, operands.get("mask")))._asdict()
+        return reference.measure(reference.Batch(operands["x"], operands.get("mask"), _CHANNEL_AXES))._asdict()
 
     def forward(self, call: NativeCall, operands: Arrays, for_backward: bool) -> Arrays:
         return _measure_natively(call, operands)
@@ -96,11 +96,11 @@ class BatchNorm(Operation):
         return {"residual": residual.reshape(*positive.shape[:-1], *example)}
 
     def reference(self, operands: Arrays) -> Arrays:
-        batch = reference.Batch(operands["x"], _CHANNEL_AXES, operands.get("mask"))
+        batch = reference.Batch(operands["x"], operands.get("mask"), _CHANNEL_AXES)
         given = None if self.measures else Statistics(operands["mean"], operands["var"])
         scale, bias, residual = map(operands.get, ("scale", "bias", "residual"))
         y, statistics = reference.evaluate(
-            reference.Layer(batch, scale, bias, residual, self.activation, self.epsilon, given)
+            reference.Layer(batch, scale, bias, residual, given, self.activation, self.epsilon)
         )
         return {"y": y} | (statistics._asdict() if self.measures else {})
 

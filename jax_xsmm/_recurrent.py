@@ -58,7 +58,7 @@ class Recurrent(Operation):
     def reference(self, operands: Arrays) -> Arrays:
         kernel, recurrent_kernel = (kernel.plain(operands) for kernel in self.kernels)
         options = self.reverse, self.time_major, self.compute, self.out_dtype
-        return reference.evaluate(reference.Layer(self.cell, kernel, recurrent_kernel, operands, *options))
+        return reference.evaluate(reference.Layer(kernel, recurrent_kernel, operands, self.cell, *options))
 
     def forward(self, call: NativeCall, operands: Arrays, for_backward: bool) -> Arrays:
         hidden, sequence = self.kernels[1].shape[0], call.shape(operands["x"])[:2]

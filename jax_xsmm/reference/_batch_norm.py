@@ -21,8 +21,8 @@ Axis = int | Sequence[int]
 @dataclasses.dataclass(frozen=True)
 class Batch:
     x: jax.Array
-    axes: tuple[int, ...] = static()  # The channel axes, in the order that they have in x.
     mask: jax.Array | None
+    axes: tuple[int, ...] = static()  # The channel axes, in the order that they have in x.
 
     @property
     def channels(self) -> tuple[int, ...]:
@@ -40,9 +40,9 @@ class Layer:
     scale: jax.Array | None
     bias: jax.Array | None
     residual: jax.Array | None
+    statistics: Statistics | None
     activation: str | None = static()
     epsilon: float = static()
-    statistics: Statistics | None
 
 
 def checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
@@ -59,7 +59,7 @@ def checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
         raise ValueError(f"axis {axis} repeats an axis of x, whose shape is {x.shape}")
     if mask is not None:
         mask = jax.lax.broadcast_to_rank(_arguments.broadcastable("mask", mask, x.shape).astype(bool), x.ndim)
-    return Batch(x, axes, mask)
+    return Batch(x, mask, axes)
 
 
 def checked(
@@ -84,7 +84,7 @@ def checked(
         real = jnp.finfo(wide).dtype
         count = None if given.count is None else given.count.astype(real)
         statistics = Statistics(given.mean.astype(wide), given.var.real.astype(real), count)
-    return Layer(batch, scale, bias, residual, _activations.name_of(activation), epsilon, statistics)
+    return Layer(batch, scale, bias, residual, statistics, _activations.name_of(activation), epsilon)
 
 
 def measure(batch: Batch) -> Statistics:

@@ -42,10 +42,10 @@ class Cell:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    cell: Cell = static()
     kernel: Kernel
     recurrent_kernel: Kernel
     arrays: Arrays  # x, and those given of bias, recurrent_bias, initial_c, initial_h, lengths and resets.
+    cell: Cell = static()
     reverse: bool = static()
     time_major: bool = static()
     compute: np.dtype = static()
@@ -95,7 +95,7 @@ def checked(
     compute, out_dtype = _arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
 
     arrays = _arguments.present(x=x, **{name: _arguments.optional(name, b, (width,)) for name, b in biases.items()})
-    layer = Layer(cell, kernel, recurrent_kernel, arrays, bool(reverse), bool(time_major), compute, out_dtype)
+    layer = Layer(kernel, recurrent_kernel, arrays, cell, bool(reverse), bool(time_major), compute, out_dtype)
     if initial_state is not None:
         if cell.kind == "lstm" and not (isinstance(initial_state, tuple | list) and len(initial_state) == 2):
             raise TypeError(f"initial_state must be the pair (c, h), got {type(initial_state).__name__}")

@@ -1,0 +1,16 @@
+# The layers against plain loops, with neither Python nor XLA. tests/test_native.py builds and runs this.
+cmake_minimum_required(VERSION 3.26)
+project(native_tests LANGUAGES CXX)
+
+find_package(Threads REQUIRED)
+add_subdirectory(../../ffi ffi)
+
+add_executable(native_tests
+  main.cc buffer.cc harness.cc
+  batch_norm_test.cc blocking_test.cc brgemm_test.cc dense_test.cc recurrent_oracle.cc recurrent_test.cc team_test.cc)
+target_link_libraries(native_tests PRIVATE layers Threads::Threads)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_sources(native_tests PRIVATE emulator.cc tiles_test.cc)
+  target_compile_definitions(native_tests PRIVATE HAS_EMULATOR)
+endif()

@@ -1,0 +1,102 @@
+#include "harness.h"
+
+#include <cmath>
+#include <future>
+#include <numbers>
+
+#include "pool.h"
+
+namespace jax_xsmm {
+
+Array Random::Floats(Index count, Type type, double reach, double centre) {
+  Array array{type, Values(count)};
+  for (double& value : array.values) value = Rounded(centre + reach * ((engine_() >> 11) * 0x1p-52 - 1), type);
+  return array;
+}
+
+Array Random::Integers(Index count, Type type, Index low, Index high) {
+  Array array{type, Values(count)};
+  for (double& value : array.values) value = low + Below(high - low + 1);
+  return array;
+}
+
+Index Random::AwkwardSize() {
+  return Pick({1,  1,  2,  3,  4,  5,  7,  8,   12,  13,  15,  16,  17,   23,  31,
+               32, 33, 48, 63, 64, 65, 97, 128, 131, 200, 257, 515, 1030, 4099});
+}
+
+void ForEachCase(const Scope& scope, const std::function<void(Random&)>& test) {
+  for (int seed = 0; seed < scope.cases; ++seed) {
+    try {
+      Random random(seed);
+      test(random);
+    } catch (const std::exception& failure) {
+      Fail("seed " + std::to_string(seed) + ": " + failure.what());
+    }
+  }
+}
+
+void ForEachRun(const Scope& scope, const std::function<void(const Backend&, Team&, Memory&)>& run) {
+  const auto once = [&](Isa isa, const Pool& pool, int threads, Edge edge) {
+    try {
+      Memory memory(edge, scope.gap);
+      Team team(pool, threads);
+      run(BackendFor(isa), team, memory);
+      memory.CheckSentinels();
+    } catch (const std::exception& failure) {
+      Fail(std::string(kIsaNames[int(isa)]) + " on " + std::to_string(threads) + " threads: " + failure.what());
+    }
+  };
+  const Pool pool(2);
+  for (const Isa isa : scope.isas) {
+    once(isa, pool, 1, Edge::kBack);
+    once(isa, pool, 3, Edge::kFront);
+    once(isa, Pool(0), 7, Edge::kBack);
+  }
+  std::vector<std::future<void>> callers;
+  for (int caller = 0; caller < 3; ++caller) {
+    const auto call =
+        std::make_shared<std::packaged_task<void()>>([&] { once(scope.isas.back(), pool, 4, Edge::kBack); });
+    callers.push_back(call->get_future());
+    pool([call] { (*call)(); });
+  }
+  for (std::future<void>& caller : callers) caller.get();
+}
+
+ValueAndSlope Activated(Activation activation, double z) {
+  const double sigmoid = 1 / (1 + std::exp(-z));
+  switch (activation) {
+    case Activation::kRelu:
+      return {z > 0 ? z : 0, z > 0 ? 1.0 : 0.0};
+    case Activation::kSigmoid:
+      return {sigmoid, sigmoid * (1 - sigmoid)};
+    case Activation::kTanh:
+      return {std::tanh(z), 1 - std::tanh(z) * std::tanh(z)};
+    case Activation::kGelu: {
+      const double factor = std::sqrt(2 / std::numbers::pi), cubic = 0.044715 * z * z;
+      const double t = std::tanh(factor * z * (1 + cubic));
+      return {z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) / 2 * factor * (1 + 3 * cubic)};
+    }
+    case Activation::kSilu:
+      return {z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))};
+    default:
+      return {z, 1};
+  }
+}
+
+Values MatrixProduct(const Values& left, const Values& right, Index rows, Index depth, Index columns,
+                     Transpose transpose) {
+  Values product(rows * columns);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index k = 0; k < depth; ++k) {
+      const double factor = left[transpose == Transpose::kLeft ? k * rows + row : row * depth + k];
+      for (Index column = 0; column < columns; ++column) {
+        product[row * columns + column] +=
+            factor * right[transpose == Transpose::kRight ? column * depth + k : k * columns + column];
+      }
+    }
+  }
+  return product;
+}
+
+}  // namespace jax_xsmm

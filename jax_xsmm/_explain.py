@@ -47,7 +47,7 @@ def falling_back(name: str, reason: str, operands: Any, function: Callable[[], R
     with jax.named_scope(_FALLBACK):
         leaves, tree = jax.tree.flatten(function())
     arrays = ", ".join(_describe(leaf) for leaf in jax.tree.leaves(operands) if hasattr(leaf, "shape"))
-    leaves[0] = checkpoint_name(leaves[0], "\n".join((_FALLBACK, name, arrays, reason)))
+    leaves[:1] = checkpoint_name(leaves[:1], "\n".join((_FALLBACK, name, arrays, reason)))
     results: Results = jax.tree.unflatten(tree, leaves)
     return results
 
@@ -91,7 +91,7 @@ def _entries(jaxpr: Any) -> Iterator[Entry]:
             yield from (entry for entry in _entries(inner) if _FALLBACK not in scope or entry.name != "dot_general")
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fn(*args, **kwargs)`, without running it, and lists each operation or layer that it meets.
 
     Print the result to see each one's shapes and types, and whether it is native or why not. Matrix products that are

@@ -62,7 +62,8 @@ def _batch_norm(
     x, activation = jnp.asarray(x), module.activation if isinstance(module, BatchNorm) else None
     used = {"scale": module.use_scale, "bias": module.use_bias}
     out_dtype = _flax.promoted(module.dtype, x, *(_parameter_type(module, name, used[name]) for name in used))
-    if reason := _flax.first_reason(_flax.type_reasons([_flax.promoted(None, x), out_dtype])):
+    reasons = {"its epsilon is traced": isinstance(module.epsilon, jax.core.Tracer)}
+    if reason := _flax.first_reason(reasons | _flax.type_reasons([_flax.promoted(None, x), out_dtype])):
         y = _flax.on_flax(module, reason, x, lambda: stock(x, use_running_average, mask=mask))
         return _flax.finish(y, activation, residual)
 
@@ -116,7 +117,8 @@ def _recurrence(cell: Any) -> _flax.Recurrence:
 
 
 def _step_through_episodes(call: _Stock, args: Any, kwargs: Any, context: Any) -> Any:
-    if isinstance(context.module, nn.RNNCellBase) and len(args) == 2 and isinstance(args[1], _flax.Episodes):
+    # The body of Flax's scan is intercepted too, but it records each step's carry, which must already be reset.
+    if context.method_name == "__call__" and len(args) == 2 and isinstance(args[1], _flax.Episodes):
         return args[1].step(call, args[0])
     return call(*args, **kwargs)
 

@@ -207,13 +207,13 @@ class _Adopted:
 
 
 @functools.cache
-def _accelerated_class(kind: type) -> type:
+def _accelerated_class(kind: type, pytree: bool) -> type:
     for ours in (Linear, BatchNorm, RNN, Bidirectional):
         stock = ours.__bases__[0]
         if kind is stock:
             return ours
         if issubclass(kind, stock) and not issubclass(kind, ours):
-            return type(kind)(kind.__name__, (kind, ours, _Adopted), {})
+            return type(kind)(kind.__name__, (kind, ours, _Adopted), {}, pytree=pytree)
     return kind
 
 
@@ -225,5 +225,6 @@ def accelerate(model: _Model) -> _Model:
     twin = nnx.clone(model, variables=False)
     for _, node in list(nnx.iter_graph(twin)):
         if isinstance(node, nnx.Module):
-            object.__setattr__(node, "__class__", _accelerated_class(type(node)))
+            pytree = not jax.tree_util.all_leaves([node])  # A subclass does not inherit `pytree=False`.
+            object.__setattr__(node, "__class__", _accelerated_class(type(node), pytree))
     return twin

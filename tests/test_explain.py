@@ -1,0 +1,107 @@
+"""`jx.explain`: what it lists, and that no fallback escapes it."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import normal
+
+import jax_xsmm as jx
+from jax_xsmm import linen as xnn
+from jax_xsmm import nnx as xnnx
+
+X, KERNEL = normal(0, 4, 6), normal(1, 6, 6)
+
+OPERATIONS = {
+    "dense": jx.dense,
+    "batch_norm": lambda x, kernel: jx.batch_norm(x)[0],
+    "batch_statistics": lambda x, kernel: jx.batch_statistics(x).mean,
+    "lstm": lambda x, kernel: jx.lstm(x, jnp.tile(kernel, 4), jnp.tile(kernel, 4))[0],
+    "gru": lambda x, kernel: jx.gru(x, jnp.tile(kernel, 3), jnp.tile(kernel, 3))[0],
+    "rnn": lambda x, kernel: jx.rnn(x, kernel, kernel)[0],
+    "brgemm": lambda x, kernel: jx.brgemm(x[None], kernel[None]),
+}
+
+TRANSFORMATIONS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "vmap": lambda f: lambda x, kernel: jax.vmap(f, (0, None))(x[None], kernel),
+    "scan": lambda f: lambda x, kernel: jax.lax.scan(lambda x, _: (f(x, kernel), None), x, length=3),
+    "cond": lambda f: lambda x, kernel: jax.lax.cond(x[0, 0] > 0, f, lambda x, _: x, x, kernel),
+    "while": lambda f: lambda x, kernel: jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: f(x, kernel), x),
+}
+
+
+def listed(*args, **kwargs):
+    return [(entry.name, entry.native) for entry in jx.explain(*args, **kwargs)]
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_operation(name):
+    assert listed(OPERATIONS[name], X, KERNEL) == [(name, True)]
+    (entry,) = jx.explain(OPERATIONS[name], X.astype(jnp.float16), KERNEL.astype(jnp.float16))
+    assert (entry.name, entry.native) == (name, False)
+    assert "no float16" in entry.reason and "float16[" in entry.arrays
+
+
+def test_the_table_has_shapes_types_and_the_instruction_set():
+    text = str(jx.explain(jx.dense, X, KERNEL, activation="relu", dtype=jnp.bfloat16))
+    for part in ("dense", "float32[4,6]", "float32[6,6]", "bfloat16[4,6]", f"native ({jx.cpu_info().isa}"):
+        assert part in text
+    assert str(jx.explain(jnp.sin, X)) == "no layers or matrix products"
+
+
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize(("dtype", "native"), [(jnp.float32, True), (jnp.float16, False)])
+def test_it_sees_through_transformations(transformation, dtype, native):
+    function = TRANSFORMATIONS[transformation](jx.dense)
+    assert listed(function, X.astype(dtype), KERNEL.astype(dtype)) == [("dense", native)]
+
+
+def test_a_function_that_jit_has_cached():
+    function, half = jax.jit(lambda x: jx.dense(x, x.T)), X.astype(jnp.float16)
+    function(X), function(half)
+    assert (listed(function, X), listed(function, half)) == ([("dense", True)], [("dense", False)])
+
+
+def test_derivatives():
+    gradient = jax.grad(lambda x, kernel: jx.dense(x, kernel).sum())
+    assert listed(gradient, X, KERNEL) == [("dense", True), ("dense backward", True)]
+    assert listed(gradient, X.astype(jnp.float16), KERNEL.astype(jnp.float16)) == [("dense", False)]
+    tangent = listed(lambda x: jax.jvp(lambda x: jx.dense(x, KERNEL), (x,), (x,)), X)
+    assert tangent == [("dense", True), ("dense tangent", False)]
+
+
+def test_it_runs_nothing_and_takes_any_arguments():
+    def function(x, *, fn, times):
+        jax.debug.callback(pytest.fail, "it ran")
+        return [fn(x["x"], np.ones((6, 2), np.float32)) for _ in range(times)]
+
+    huge = jax.ShapeDtypeStruct((10**9, 6), jnp.float32)
+    assert listed(function, {"x": huge, "label": "text"}, fn=jx.dense, times=2) == [("dense", True)] * 2
+
+
+def test_a_linen_model_in_order():
+    layers = [nn.Dense(6, name="stock"), xnn.Dense(6), xnn.RNN(nn.MGUCell(3)), xnn.BatchNorm(True)]
+    model = nn.Sequential(layers)
+    entries = jx.explain(model.apply, jax.eval_shape(model.init, jax.random.key(0), X), X)
+    assert [entry.name for entry in entries] == ["dot_general", "dense", "RNN", "batch_norm"]
+    assert [entry.native for entry in entries] == [False, True, False, True]
+    assert "XLA" in entries[0].reason and "Sequential" in entries[0].reason
+    assert "MGUCell" in entries[2].reason and entries[2].arrays == "float32[4,6]"
+
+
+def test_a_fallback_that_returns_nothing():
+    class Silent(nn.GRUCell):
+        def __call__(self, carry, inputs):
+            return carry, None
+
+    assert xnn.RNN(Silent(3)).apply({}, X) is None
+
+
+def test_an_nnx_model_is_left_as_it_was():
+    model = xnnx.BatchNorm(6, rngs=nnx.Rngs(0))
+    assert listed(model, X) == listed(nnx.jit(lambda model, x: model(x)), model, X) == [("batch_norm", True)]
+    assert not model.mean[...].any()

@@ -1,0 +1,104 @@
+"""Each way of installing gives a package that trains a model, in a clean environment outside the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parent.parent
+TRAINING = """
+import sys
+import jax, numpy as np
+import jax_xsmm as jx
+
+assert jx.__file__.startswith(sys.prefix), jx.__file__
+rng = np.random.default_rng(0)
+x = rng.standard_normal((32, 4, 6), np.float32)
+weights = [rng.standard_normal(shape, np.float32) / 3 for shape in [(6, 32), (8, 32), (8, 1)]]
+
+@jax.jit
+@jax.value_and_grad
+def step(weights):
+    _, (_, h) = jx.lstm(x, *weights[:2])
+    return ((jx.dense(jx.batch_norm(h)[0], weights[2]) - x[:, -1, :1]) ** 2).mean()
+
+assert "jax_xsmm_recurrent_backward" in step.lower(weights).as_text()
+for _ in range(200):
+    loss, gradients = step(weights)
+    weights = [weight - 0.1 * gradient for weight, gradient in zip(weights, gradients)]
+    print(loss)
+"""
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    process = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def environment_with(directory, *requirements):
+    """The interpreter of a new virtual environment."""
+    run(sys.executable, "-m", "venv", "venv", cwd=directory)
+    python = directory / "venv" / "bin" / "python"
+    run(python, "-m", "pip", "install", *requirements, cwd=directory)
+    return python
+
+
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    return environment_with(tmp_path_factory.mktemp("tools"), "auditwheel", "build")
+
+
+def build(tools, kind, directory):
+    run(tools, "-m", "build", f"--{kind}", "--outdir", directory, CHECKOUT, cwd=directory)
+    (built,) = directory.iterdir()
+    return built
+
+
+@pytest.fixture(scope="module")
+def wheel(tools, tmp_path_factory):
+    return build(tools, "wheel", tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="module")
+def sdist(tools, tmp_path_factory):
+    return build(tools, "sdist", tmp_path_factory.mktemp("sdist"))
+
+
+@pytest.fixture
+def git_url():
+    """It installs the last commit, not the working tree."""
+    if not (CHECKOUT / ".git").exists():
+        pytest.skip("not a git checkout")
+    return f"git+{CHECKOUT.resolve().as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
+def test_it_installs_and_trains_a_model(source, request, tmp_path):
+    python = environment_with(tmp_path, request.getfixturevalue(source))
+    first, *_, last = map(float, run(python, "-c", TRAINING, cwd=tmp_path).split())
+    assert last < first / 10
+
+
+def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(wheel):
+    stable = sys.version_info >= (3, 12)
+    assert ("-cp312-abi3-" if stable else "-cp311-cp311-") in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    (extension,) = (name for name in names if name.endswith(".so"))
+    assert extension.endswith(".abi3.so") == stable
+    assert "jax_xsmm/py.typed" in names
+    assert all(name.startswith(("jax_xsmm/", "jax_xsmm-")) for name in names)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="auditwheel is for Linux")
+def test_auditwheel_finds_a_manylinux_tag(tools, wheel):
+    report = " ".join(run(tools, "-m", "auditwheel", "show", wheel, cwd=wheel.parent).split())
+    assert re.search(r'consistent with the following platform tag: "manylinux_', report), report

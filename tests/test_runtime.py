@@ -1,0 +1,291 @@
+"""The process around the kernels: import, settings, threads and memory."""
+
+import functools
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, normal, run_native, wide
+
+import jax_xsmm as jx
+from jax_xsmm import _extension
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets Linux limits")
+
+
+def python(*arguments, launcher=(), timeout=120, **variables):
+    """A fresh interpreter, with none of our settings but those given."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_XSMM_")} | variables
+    command = [*launcher, sys.executable, "-P", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def output_of(program, **options):
+    process = python("-c", textwrap.dedent(program), **options)
+    assert process.returncode == 0, process.stderr
+    return process.stdout.split()
+
+
+def error_of(program, **options):
+    process = python("-c", textwrap.dedent(program), **options)
+    assert process.returncode == 1, process.stderr
+    return process.stderr.splitlines()[-1]
+
+
+# Each is large enough to be split over threads.
+LAYERS = {
+    "dense": (functools.partial(jx.dense, activation="gelu"), [(300, 200), (200, 150), (150,)]),
+    "narrow_dense": (jx.dense, [(20000, 20), (20, 10), (10,)]),
+    "deep_dense": (jx.dense, [(8, 20000), (20000, 16)]),
+    "batch_norm": (functools.partial(jx.batch_norm, activation="relu"), [(64, 100, 40), (40,), (40,)]),
+    "batch_norm_channels_first": (functools.partial(jx.batch_norm, axis=1), [(16, 5, 4000), (5,), (5,)]),
+    "lstm": (jx.lstm, [(21, 12, 30), (30, 200), (50, 200), (200,)]),
+    "wide_gru": (jx.gru, [(2, 4, 20), (20, 1200), (400, 1200), (1200,)]),
+    "rnn": (jx.rnn, [(40, 12, 70), (70, 90), (90, 90), (90,)]),
+    "brgemm": (jx.brgemm, [(40, 50, 60), (40, 60, 70)]),
+}
+
+
+@functools.cache
+def training(name, dtype):
+    """A call that gives the layer's results and its gradients."""
+    layer, shapes = LAYERS[name]
+    operands = [normal(seed, *shape, dtype=dtype, scale=0.1) for seed, shape in enumerate(shapes)]
+
+    def step(*operands):
+        results, pullback = jax.vjp(layer, *operands)
+        return results, pullback(results)
+
+    return functools.partial(jax.jit(step).lower(*operands).compile(), *operands)
+
+
+def bits(tree):
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_same_bits_alone_and_among_more_callers_than_threads(backend, dtype):
+    steps = [training(name, dtype) for name in LAYERS]
+    alone = [bits(step()) for step in steps]
+    with ThreadPoolExecutor(4 * jx.cpu_info().threads + 1) as callers:
+        for index, actual in enumerate(callers.map(lambda step: bits(step()), steps * 4, timeout=120)):
+            assert actual == alone[index % len(steps)], list(LAYERS)[index % len(steps)]
+
+
+def on_one_thread(step):
+    threads = jx.cpu_info().threads
+    _extension.limit_threads(1)
+    try:
+        return jax.block_until_ready(step())
+    finally:
+        _extension.limit_threads(threads)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_thread_count_changes_no_more_than_rounding(name):
+    step = training(name, "float32")
+    assert_close(on_one_thread(step), step(), 1e-4)
+
+
+@linux_only
+def test_import_starts_no_thread_and_no_backend_so_a_fork_can_compute():
+    program = """
+        import os, jax, numpy as np
+        before = len(os.listdir("/proc/self/task"))
+        import jax_xsmm as jx
+        jx.cpu_info(), jx.export_checks()
+        print(len(os.listdir("/proc/self/task")) - before, flush=True)
+        jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+        for child in (True, False):
+            if child and os.fork():
+                os.wait()
+                continue
+            ones = np.ones((300, 300), np.float32)
+            print(np.asarray(jx.dense(ones, ones)).mean(), flush=True)
+            if child:
+                os._exit(0)
+    """
+    assert output_of(program) == ["0", "300.0", "300.0"]
+
+
+def test_import_works_after_the_backend_has_started():
+    program = """
+        import jax.numpy as jnp
+        ones = jnp.ones((3, 3))
+        import jax_xsmm as jx
+        print(jx.dense(ones, ones).sum())
+    """
+    assert output_of(program) == ["27.0"]
+
+
+@linux_only
+def test_one_core_gets_one_thread_and_serves_many_callers():
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, jax_xsmm as jx
+        x, kernel = np.ones((8, 5, 300), np.float32), np.eye(300, dtype=np.float32)
+        last = lambda _: np.asarray(jx.rnn(x, kernel, kernel, activation="relu")[1]).mean()
+        print(jx.cpu_info().threads, *set(ThreadPoolExecutor(8).map(last, range(32))))
+    """
+    assert output_of(program, launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))]) == ["1", "5.0"]
+
+
+def test_the_module_prints_the_versions_and_the_settings():
+    process = python("-m", "jax_xsmm", JAX_XSMM_ISA="portable", JAX_XSMM_NUM_THREADS="1")
+    assert (process.returncode, process.stderr) == (0, "")
+    assert f"jax_xsmm {jx.__version__}" in process.stdout
+    assert f"jax {jax.__version__}" in process.stdout
+    assert str(jx.cpu_info()._replace(isa="portable", threads=1)) in process.stdout
+
+
+@pytest.mark.parametrize("threads", ["", "9" * 30])
+def test_an_empty_or_huge_setting_leaves_the_default(threads):
+    program = """
+        from jax_xsmm import _extension, cpu_info
+        info = cpu_info()
+        _extension.limit_threads(1 << 30)
+        print(info == cpu_info())
+    """
+    assert output_of(program, JAX_XSMM_NUM_THREADS=threads, JAX_XSMM_ISA="") == ["True"]
+
+
+@pytest.mark.parametrize("threads", ["0", "-1", "1.5"])
+def test_a_bad_thread_count_is_named(threads):
+    error = error_of("import jax_xsmm", JAX_XSMM_NUM_THREADS=threads)
+    assert f"JAX_XSMM_NUM_THREADS must be a positive integer, got '{threads}'" in error
+
+
+@pytest.mark.parametrize("isa", ["sse", *sorted(set(_extension.known_isas()) - set(jx.cpu_info().available))[:1]])
+def test_an_unknown_or_missing_instruction_set_is_named_with_the_choices(isa):
+    error = error_of("import jax_xsmm", JAX_XSMM_ISA=isa)
+    assert all(word in error for word in ("JAX_XSMM_ISA", repr(isa), *jx.cpu_info().available))
+
+
+def test_an_old_jaxlib_is_refused_before_the_extension_loads():
+    program = """
+        import sys, jax, jaxlib.version
+        jaxlib.version.__version__, jaxlib.version.__version_info__ = "0.9.2", (0, 9, 2)
+        try:
+            import jax_xsmm
+        finally:
+            assert "jax_xsmm._extension" not in sys.modules
+    """
+    assert error_of(program) == "ImportError: jax_xsmm needs jaxlib 0.10.2 or newer, but 0.9.2 is installed"
+
+
+def test_empty_arrays_with_a_huge_axis_take_no_time():
+    program = """
+        import jax, jax.numpy as jnp, jax_xsmm as jx
+        huge = 2**40
+        print(jax.jit(lambda: jx.brgemm(jnp.zeros((huge, 2, 0)), jnp.zeros((huge, 0, 3))).sum())())
+        print(jax.jit(lambda: jx.batch_statistics(jnp.zeros((huge, 0, 3))).count.sum())())
+    """
+    assert output_of(program, timeout=30) == ["0.0", "0.0"]
+
+
+@linux_only
+def test_under_a_memory_cap_a_call_that_is_too_large_raises_and_the_next_works():
+    program = """
+        import resource, jax, jax.numpy as jnp, numpy as np, jax_xsmm as jx
+
+        def compiled(hidden):
+            operands = jnp.ones((8, 4, 1)), jnp.ones((1, hidden)), jnp.zeros((hidden, hidden))
+            program = jax.jit(lambda *operands: jx.rnn(*operands, activation="relu")[1]).lower(*operands).compile()
+            jax.block_until_ready(operands)
+            return lambda: np.asarray(program(*operands)).mean()
+
+        small, large = compiled(512), compiled(8192)  # The large one packs 256 MB of weights.
+        small()
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), hard))
+        try:
+            large()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            print("jax_xsmm: out of memory" in str(error))
+        print(small())
+        resource.setrlimit(resource.RLIMIT_AS, (hard, hard))
+        print(large())
+    """
+    assert output_of(program) == ["True", "1.0", "1.0"]
+
+
+@pytest.mark.slow
+@linux_only
+def test_ten_thousand_steps_over_changing_shapes_leave_memory_flat():
+    program = """
+        import resource, jax, numpy as np, jax_xsmm as jx
+
+        @jax.jit
+        @jax.grad
+        def step(kernel, x):
+            y, _ = jx.batch_norm(jx.dense(x, kernel, activation="gelu"), activation="relu")
+            y, _ = jx.rnn(y, kernel, kernel)
+            return jx.brgemm(y, y.swapaxes(1, 2)).sum()
+
+        rng = np.random.default_rng(0)
+        sizes = [*rng.integers(1, (24, 12, 200), (18, 3)), (2, 2, 1100), (2, 2, 1300)]  # Two need large scratch.
+        cases = [jax.device_put((np.eye(c, dtype="f"), rng.standard_normal((n, t, c), "f"))) for n, t, c in sizes]
+        for _ in range(10):
+            for index in rng.integers(len(cases), size=1000):
+                step(*cases[index]).block_until_ready()
+            print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+    """
+    # A fixed threshold keeps glibc from holding on to the buffers that XLA frees.
+    resident = np.int64(output_of(program, timeout=900, MALLOC_MMAP_THRESHOLD_="131072"))
+    assert resident[-3:].min() - resident[1:4].max() < 4 << 20, resident >> 20
+
+
+def zeros_ending_with(last, *shape):
+    """A bfloat16 array whose last row alone takes memory, as the other pages are never written."""
+    array = np.frombuffer(mmap.mmap(-1, 2 * np.prod(shape), flags=mmap.MAP_PRIVATE), jnp.bfloat16).reshape(shape)
+    array[-1] = last
+    assert array[:-1].size >= 2**31
+    return jax.device_put(array, may_alias=True)
+
+
+def small_integers(seed, *shape):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(jnp.bfloat16)
+
+
+@pytest.mark.slow
+def test_dense_beyond_two_to_the_31_elements():
+    rows, inputs = 2**20 + 1, 2**11
+    last, kernel, dy = small_integers(0, inputs), small_integers(1, inputs, 3), small_integers(2, rows, 3)
+
+    def step(x, kernel, dy):
+        y, pullback = jax.vjp(jx.dense, x, kernel)
+        return y, *pullback(dy)
+
+    y, dx, dkernel = map(np.asarray, run_native(step, zeros_ending_with(last, rows, inputs), kernel, dy))
+    assert not y[:-1].any()
+    assert_close(y[-1], (wide(last) @ wide(kernel)).astype(jnp.bfloat16), 0)
+    assert_close(dkernel, np.outer(wide(last), wide(dy[-1])), 0)
+    assert_close(dx[:: 2**10], wide(dy[:: 2**10]) @ wide(kernel).T, 0)
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_beyond_two_to_the_31_elements():
+    rows, steps, inputs = 2**16 + 1, 2**4, 2**11
+    last = small_integers(0, steps, inputs)
+    weights = small_integers(1, inputs, 3) / 64, small_integers(2, 3, 3) / 4
+    weights = [weight.astype(jnp.bfloat16) for weight in weights]
+
+    def step(ops, x, *weights):
+        y, pullback = jax.vjp(lambda *operands: ops.rnn(*operands)[0], x, *weights)
+        return y, *pullback(y)
+
+    actual = run_native(functools.partial(step, jx), zeros_ending_with(last, rows, steps, inputs), *weights)
+    y, dx, *dweights = map(np.asarray, actual)
+    with jax.enable_x64():
+        expected = wide(step(jx.reference, *wide([last[None], *weights])))
+    assert not y[:-1].any()
+    assert not dx[: -1 : 2**6].any()
+    assert_close((y[-1:], dx[-1:], *dweights), expected, 2e-2)

@@ -165,6 +165,13 @@ def test_strict_settings_accept_every_rule(case, dtype):
     assert "jax_xsmm_" in lowered.as_text()
 
 
+def test_strict_promotion_accepts_a_mask_with_a_bfloat16_residual():
+    x = normal(0, 5, 2, dtype=jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        y, _ = jax.eval_shape(lambda x: jx.reference.batch_norm(x, residual=x, mask=MASK), x)
+    assert y.dtype == x.dtype
+
+
 def test_nested_vmap(case):
     """The inner map is over the last axis of the data alone, and the outer one over everything else."""
     data, *others = case.operands

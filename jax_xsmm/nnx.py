@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 from typing import Any, TypeVar
 
 import jax
@@ -181,7 +182,7 @@ class RNN(nnx.RNN):
 
 
 def _rnn_on_flax(
-    module: RNN, reason: str, inputs: Any, options: _flax.SequenceOptions, arguments: dict[str, Any]
+    module: Any, reason: str, inputs: Any, options: _flax.SequenceOptions, arguments: dict[str, Any]
 ) -> Any:
     if isinstance(inputs, _flax.Episodes):
         inputs = inputs.checked(module.cell.num_feature_axes, options.reverse)
@@ -213,7 +214,7 @@ def _accelerated_class(kind: type, pytree: bool) -> type:
         if kind is stock:
             return ours
         if issubclass(kind, stock) and not issubclass(kind, ours):
-            return type(kind)(kind.__name__, (kind, ours, _Adopted), {}, pytree=pytree)
+            return types.new_class(kind.__name__, (kind, ours, _Adopted), {"pytree": pytree})
     return kind
 
 

@@ -21,10 +21,23 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def _within(integers: Any, dtype: DTypeLike) -> Any:
+    own, other = jnp.iinfo(integers.dtype), jnp.iinfo(dtype)
+    return integers if own.max <= other.max else integers.clip(max(own.min, other.min), other.max)
+
+
+def saturated_int32(integers: jax.Array) -> jax.Array:
+    return _within(integers, np.int32).astype(np.int32)
+
+
 def array(name: str, value: Any, shape: Shape | None = None) -> jax.Array:
     """`value` as an array, which must have `shape` if that is given."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        value = _within(value, jax.dtypes.canonicalize_dtype(value.dtype))  # JAX would wrap 64-bit integers around.
     try:
         result = jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} holds an integer that is too large: {error}") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if shape is not None and result.shape != shape:

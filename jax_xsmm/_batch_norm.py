@@ -80,6 +80,9 @@ class BatchNorm(Operation):
     def name(self) -> str:
         return "batch_norm"
 
+    def mixes_rows(self) -> bool:
+        return self.measures
+
     def saved_results(self) -> Names:
         return Statistics._fields if self.measures else ()
 
@@ -90,8 +93,9 @@ class BatchNorm(Operation):
     def recall(self, arrays: Arrays) -> Arrays:
         if not self.forgotten():
             return {}
-        example = arrays["x"].shape[-4:]
-        positive = jnp.unpackbits(arrays["signs"], axis=-1, count=math.prod(example), bitorder="little")
+        example, signs = arrays["x"].shape[-4:], arrays["signs"]
+        bits = jnp.stack([signs >> bit & 1 for bit in range(8)], axis=-1)
+        positive = jax.lax.collapse(bits, -2)[..., : math.prod(example)]
         residual = jnp.where(positive, 1e30, -1e30).astype(self.residual_dtype)
         return {"residual": residual.reshape(*positive.shape[:-1], *example)}
 
@@ -128,9 +132,11 @@ class BatchNorm(Operation):
         operands = self._normalization(arrays) | _only(arrays, "dy", "signs")
         if self.activation not in (None, "relu"):
             operands |= _only(arrays, "residual")
-        sums = call(
-            "batch_gradient_sums", operands, _per_channel(call, arrays["x"], ("plain", "weighted")), activation=code
-        )
+        specs = _per_channel(call, arrays["x"], ("plain", "weighted"))
+        if "dy" in arrays:
+            sums = call("batch_gradient_sums", operands, specs, activation=code)
+        else:
+            sums = {name: jnp.zeros(call.groups + shape, dtype) for name, (shape, dtype) in specs.items()}
         inverse, multiplier = jax.lax.rsqrt(arrays["var"] + self.epsilon), operands["multiplier"]
         dscale = sums["weighted"] * inverse
         dmean, dvar = -sums["plain"] * multiplier, -0.5 * dscale * (multiplier * inverse)

@@ -103,7 +103,7 @@ def from_panels(packed: jax.Array, shape: tuple[int, int], gates: int) -> jax.Ar
 
 def from_mask(mask: jax.Array, values: jax.Array, shape: tuple[int, int]) -> jax.Array:
     """A traced mask that disagrees with its values cannot raise, so it gives NaN."""
-    kept = (mask.reshape(-1, 1) >> jnp.arange(PANEL, dtype=mask.dtype) & 1).astype(bool).ravel()
+    kept = (mask.reshape(-1, 1) >> jnp.arange(PANEL, dtype=mask.dtype)[None] & 1).astype(bool).ravel()
     count = jnp.cumsum(kept)
     bits = jnp.where(kept, jnp.take(values, count - 1, mode="clip"), 0)
     elements = jnp.where(count[-1] + 1 == values.size, jax.lax.bitcast_convert_type(bits, BFLOAT16), jnp.nan)

@@ -79,7 +79,12 @@ class NativeCall:
     @property
     def _shards_groups(self) -> bool:
         """Whether the outermost mapped axis might be sharded, as an ensemble's is."""
-        return bool(self.groups) and self.groups[0] > 0 and math.gcd(self.groups[0], self.devices) > 1
+        return bool(self.groups) and self._parts_of(self.groups[:1]) > 1
+
+    def _parts_of(self, sizes: Sequence[Any]) -> int:
+        """The most parts that the devices and all these sizes divide into. A symbolic size is not divided."""
+        known = all(isinstance(size, int) and size > 0 for size in sizes)
+        return math.gcd(self.devices, *sizes) if sizes and known else 1
 
     def shape(self, array: jax.Array) -> Shape:
         return array.shape[len(self.groups) :]
@@ -100,7 +105,7 @@ class NativeCall:
         rows = [
             self.shape(array)[axis] for name, array in operands.items() if (axis := self.row_axis(name)) is not None
         ]
-        parts = math.gcd(self.devices, *rows) if rows and self.devices > 1 and all(rows) else 1
+        parts = self._parts_of(rows)
         attributes |= {"operands": ",".join(operands), "results": ",".join(results), "groups": len(self.groups) + 1}
         arrays = _call_p.bind(
             *(self._split(name, array, parts) for name, array in operands.items()),

@@ -54,6 +54,10 @@ class Operation(abc.ABC):
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Names) -> Arrays:
         """The wanted operands' gradients, from the operands, what was saved, and the cotangents that are not 0."""
 
+    def mixes_rows(self) -> bool:
+        """Whether one row's results depend on the other rows."""
+        return False
+
     def saved_results(self) -> Names:
         """The results that the backward pass reads."""
         return ()
@@ -154,7 +158,8 @@ def _batch(inputs: Sequence[jax.Array], axes: Sequence[int | None], *, step: Pas
     outputs = step.outputs([jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in mapped])
     row_axes = {name: step.operation.row_axis(name) for name in (*step.inputs, *outputs)}
     rows = {name: axis + step.groups for name, axis in row_axes.items() if axis is not None}
-    if not rows.keys() >= {*outputs, *(name for name, axis in zip(step.inputs, axes) if axis is not None)}:
+    changing = {*outputs, *(name for name, axis in zip(step.inputs, axes) if axis is not None)}
+    if step.operation.mixes_rows() or not changing <= rows.keys():
         return list(dataclasses.replace(step, groups=step.groups + 1).bind(mapped).values()), [0] * len(outputs)
 
     def fold(name: str, array: jax.Array) -> jax.Array:

@@ -32,12 +32,19 @@ def squared_magnitude(values: jax.Array) -> jax.Array:
 def _merge(parts: Statistics, total: Callable[[jax.Array], jax.Array]) -> Statistics:
     assert parts.count is not None
     count = total(parts.count)
-    share = parts.count / jnp.maximum(count, 1)
-    means, variances = (jnp.where(share > 0, moment, 0) for moment in parts[:2])
+    counted = parts.count > 0
+    share = parts.count / jnp.broadcast_to(jnp.maximum(count, 1), counted.shape)
+
+    def average(values: jax.Array) -> jax.Array:
+        return total(share * jnp.where(counted, values, 0))
+
+    def offsets_from(centre: jax.Array) -> jax.Array:
+        return jnp.where(counted, parts.mean - jnp.broadcast_to(centre, counted.shape), 0)
+
     # Summing offsets from a first estimate keeps equal means exact, however large they are.
-    estimate = jax.lax.stop_gradient(total(share * means))
-    mean = estimate + total(share * (means - estimate))
-    return Statistics(mean, total(share * (variances + squared_magnitude(means - mean))), count)
+    estimate = jax.lax.stop_gradient(average(parts.mean))
+    mean = estimate + average(offsets_from(estimate))
+    return Statistics(mean, average(parts.var + squared_magnitude(offsets_from(mean))), count)
 
 
 def merge_stacked(parts: Statistics) -> Statistics:

@@ -216,3 +216,25 @@ def test_with_relu_the_backward_pass_keeps_x_the_statistics_and_a_bit_per_elemen
     bits = case.shape[0] * math.ceil(math.prod(case.shape[1:]) / 8)
     per_channel = 8 * 4 * math.prod(case.channels)  # Scale, bias, statistics and what is derived from them.
     assert sum(kept.values()) <= operands["x"].nbytes + bits + per_channel
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_mapped_cotangents_stay_apart(activation):
+    x, residual = (jax.random.normal(jax.random.key(seed), (5, 3)) for seed in (0, 1))
+
+    def jacobian(library):
+        return jax.jacrev(lambda x, r: library.batch_norm(x, residual=r, activation=activation)[0], (0, 1))
+
+    assert_close(run_native(jacobian(jx), x, residual), jacobian(jx.reference)(x, residual), 1e-5)
+
+
+def test_a_loss_on_the_returned_statistics_alone():
+    x = jax.random.normal(jax.random.key(0), (6, 3))
+    dx, dscale = run_native(jax.grad(lambda x, scale: jx.batch_norm(x, scale)[1].var.sum(), (0, 1)), x, jnp.ones(3))
+    assert_close(dx, 2 * (x - x.mean(0)) / 6, 1e-5)
+    assert not dscale.any()
+
+
+def test_the_gradient_of_an_empty_batch_with_relu_and_a_residual():
+    gradient = jax.grad(lambda x: jx.batch_norm(x, residual=x, activation="relu")[0].sum())
+    assert gradient(jnp.zeros((0, 3))).shape == (0, 3)

@@ -57,6 +57,8 @@ def _checked_operands(a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array]
     floats = jnp.issubdtype(a.dtype, jnp.inexact) and jnp.issubdtype(b.dtype, jnp.inexact)
     if not floats and not (a.dtype in BYTES and b.dtype in BYTES):
         raise TypeError(f"a and b must both be floating point, or both int8 or uint8; got {a.dtype} and {b.dtype}")
+    # The type of a weakly typed operand is the other's.
+    a, b = (one.astype(jnp.result_type(a, b)) if jax.typeof(one).weak_type else one for one in (a, b))
     return a, b
 
 
@@ -79,8 +81,9 @@ def checked(
     compute = FLOAT32 if integer else jnp.result_type(a, b)
 
     floats = _arguments.present(c=_arguments.optional("c", c, (m, n)), bias=_arguments.optional("bias", bias, (n,)))
-    if not (isinstance(alpha, int | float) and alpha == 1):
-        floats["alpha"] = _arguments.array("alpha", alpha, ())
+    factor = _arguments.array("alpha", alpha, ())
+    if a.shape[0] != 0 and not (isinstance(alpha, int | float) and alpha == 1):
+        floats["alpha"] = factor
     if c is not None:
         floats["beta"] = _arguments.array("beta", beta, ())
     if scale is not None:
@@ -108,7 +111,7 @@ def checked(
         points["out_zero_point"] = _scalar_or_vector("out_zero_point", out_zero_point, n)
     for name, point in points.items():
         whole = integer and jnp.issubdtype(point.dtype, jnp.integer)
-        (points if whole else floats)[name] = point.astype(np.int32) if whole else point
+        (points if whole else floats)[name] = _arguments.saturated_int32(point) if whole else point
 
     out_dtype = compute if out_dtype is None else _arguments.any_type("out_dtype", out_dtype)
     if out_dtype not in INTEGER_RESULTS and not jnp.issubdtype(out_dtype, jnp.inexact):

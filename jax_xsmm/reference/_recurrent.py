@@ -107,9 +107,7 @@ def checked(
         arrays["lengths"] = _arguments.array("lengths", lengths, layer.batch)
         if not jnp.issubdtype(arrays["lengths"].dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {arrays['lengths'].dtype}")
-        if arrays["lengths"].dtype != np.int32:
-            limit = min(jnp.iinfo(arrays["lengths"].dtype).max, 2**31 - 1)
-            arrays["lengths"] = arrays["lengths"].clip(0, limit).astype(np.int32)
+        arrays["lengths"] = _arguments.saturated_int32(arrays["lengths"])
     if resets is not None:
         arrays["resets"] = _arguments.array("resets", resets, x.shape[:-1])
         if arrays["resets"].dtype != bool:

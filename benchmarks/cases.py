@@ -1,0 +1,129 @@
+"""What is measured: the listed cases, and random ones of the same kinds."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+SHORT_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8"}
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    shape: Shape
+    dtype: str = "float32"
+    mode: str = "step"  # The forward pass with every gradient, or "forward" alone.
+    variant: str = ""
+
+    @property
+    def work(self) -> str:
+        return f"{self.kind}_{self.variant}" if self.variant else self.kind
+
+    @property
+    def name(self) -> str:
+        return f"{self.work}/{'x'.join(map(str, self.shape))}/{SHORT_TYPE_NAMES[self.dtype]}/{self.mode}"
+
+    @property
+    def is_training(self) -> bool:
+        return self.kind.startswith("train_")
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.variant == "channels_first" else len(self.shape) - 1
+
+
+LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
+    # N, C, K
+    ("dense", ""): [
+        (1, 1024, 1024),
+        (32, 256, 256),
+        (256, 512, 512),
+        (128, 2048, 1000),
+        (1344, 100, 1024),
+        (1344, 1024, 1024),
+        (1344, 1024, 1),
+    ],
+    ("batch_norm", ""): [(256, 1024), (32, 14, 14, 256), (16, 28, 28, 512), (32, 56, 56, 64)],
+    ("batch_norm", "3_channels"): [(32, 64, 64, 3)],
+    ("batch_norm", "channels_first"): [(32, 256, 14, 14), (8, 64, 56, 56), (32, 3, 64, 64)],
+    ("batch_norm", "inference"): [(256, 1024), (32, 14, 14, 256)],
+    # T, N, C, H
+    ("lstm", ""): [
+        (100, 1, 64, 64),
+        (100, 32, 64, 64),
+        (100, 32, 128, 128),
+        (50, 64, 256, 256),
+        (25, 32, 512, 512),
+        (25, 64, 1024, 1024),
+    ],
+    ("gru", ""): [(128, 1, 128, 128), (32, 64, 32, 128), (50, 64, 256, 256)],
+    ("rnn", ""): [(100, 32, 128, 128), (50, 32, 512, 512)],
+    # B, M, K, N
+    ("brgemm", ""): [(1, 1, 1024, 1024), (16, 64, 64, 64), (1, 256, 512, 512), (1, 512, 1024, 1024)],
+    # N and the layers' widths; an ensemble's size comes first.
+    ("train_mlp", ""): [(256, 784, 1024, 1024, 10)],
+    ("train_mlp", "ensemble"): [(8, 128, 64, 256, 256, 1)],
+    # T, N, C, H
+    ("train_lstm", "characters"): [(100, 32, 64, 256)],
+    ("train_lstm", "bidirectional"): [(100, 32, 128, 128)],
+    ("train_gru", "resets"): [(128, 16, 128, 128)],
+}
+
+# The smallest and largest size of each axis.
+SWEEP_RANGES = {
+    "dense": [(1, 2048), (8, 2048), (1, 2048)],
+    "batch_norm": [(4, 64), (4, 64), (4, 64), (3, 1024)],
+    "lstm": [(4, 128), (1, 128), (8, 512), (8, 512)],
+    "gru": [(4, 128), (1, 128), (8, 512), (8, 512)],
+    "rnn": [(4, 128), (1, 128), (8, 512), (8, 512)],
+    "brgemm": [(1, 8), (1, 512), (8, 512), (8, 1024)],
+}
+LARGEST_SWEPT_BATCH_NORM = 2**23  # Elements.
+
+
+def listed_cases() -> list[Case]:
+    return [
+        case
+        for (kind, variant), shapes in LISTED_SHAPES.items()
+        for shape in shapes
+        for case in _types_and_modes(kind, shape, variant)
+    ]
+
+
+def swept_cases(count: int) -> list[Case]:
+    """`count` random shapes of each kind. A longer sweep starts with the shapes of a shorter one."""
+    cases: list[Case] = []
+    for kind in SWEEP_RANGES:
+        rng = random.Random(kind)
+        for _ in range(count):
+            cases += _types_and_modes(kind, _random_shape(kind, rng))
+    return cases
+
+
+def _types_and_modes(kind: str, shape: Shape, variant: str = "") -> Iterator[Case]:
+    if kind == "brgemm":
+        yield Case(kind, shape, "int8", "forward")
+        return
+    for dtype in ("float32", "bfloat16"):
+        step = Case(kind, shape, dtype, "step", variant)
+        yield step
+        if not step.is_training:
+            yield Case(kind, shape, dtype, "forward", variant)
+
+
+def _random_shape(kind: str, rng: random.Random) -> Shape:
+    while True:
+        shape = tuple(_random_size(low, high, rng) for low, high in SWEEP_RANGES[kind])
+        if kind != "batch_norm" or math.prod(shape) <= LARGEST_SWEPT_BATCH_NORM:
+            return shape
+
+
+def _random_size(low: int, high: int, rng: random.Random) -> int:
+    """Half of the sizes are 2^n or 2^n + 1, where cache aliasing and tile tails make cliffs."""
+    exponent = rng.uniform(math.log2(low), math.log2(high))
+    anywhere, power = round(2**exponent), 2 ** round(exponent)
+    return rng.choice([anywhere, anywhere, power, power + 1])

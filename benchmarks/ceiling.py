@@ -1,0 +1,73 @@
+"""How near a case comes to the machine's limit: multiply-adds in registers or, for batch norm, a copy."""
+
+import math
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from benchmarks.cases import GATES, Case
+
+SOURCE = Path(__file__).with_suffix(".cc")
+ISA_FLAGS = {
+    "portable": [],
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f"],
+    "avx512_vnni": ["-mavx512f"],
+    "avx512_bf16": ["-mavx512f", "-mavx512bf16"],
+    "amx": ["-mavx512f"],
+}
+
+Loop = tuple[str, ...]  # The arguments that pick one of the program's loops.
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Ceiling:
+    """Keeps each loop's best rate over the run, so that one noisy moment cannot flatter a case."""
+
+    def __init__(self, isa: str, folder: Path) -> None:
+        self._isa = isa
+        self._rates: dict[Loop, float] = {}
+        self._program = folder.resolve() / f"ceiling-{isa}"
+        if not self._program.exists() or self._program.stat().st_mtime < SOURCE.stat().st_mtime:
+            compiler = shlex.split(os.environ.get("CXX", "c++"))
+            flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-pthread", *ISA_FLAGS[isa]]
+            subprocess.run([*compiler, *flags, str(SOURCE), "-o", str(self._program)], check=True)
+
+    def sample(self, case: Case) -> None:
+        if demand := self._demand(case):
+            loop, _ = demand
+            rate = float(subprocess.check_output([self._program, str(core_count()), *loop], timeout=60))
+            self._rates[loop] = max(rate, self._rates.get(loop, 0))
+
+    def share(self, case: Case, seconds: float) -> float | None:
+        if demand := self._demand(case):
+            loop, amount = demand
+            return amount / seconds / self._rates[loop]
+        return None
+
+    def describe(self) -> dict[str, str]:
+        return {
+            f"{loop[0]} ceiling": f"{rate / 1e9:.0f} GFLOP/s" for loop, rate in self._rates.items() if loop[0] != "copy"
+        }
+
+    def _demand(self, case: Case) -> tuple[Loop, int] | None:
+        """The loop that bounds the case, and how many of its FLOPs or bytes the case needs."""
+        if case.kind == "batch_norm":
+            # Forward: x and the residual in, y out. A step adds the cotangent in and two gradients out.
+            arrays = 6 if case.mode == "step" else 3
+            copied = arrays * math.prod(case.shape) * (4 if case.dtype == "float32" else 2) // 2
+            return ("copy", str(copied)), copied
+        if self._isa == "amx" and case.dtype == "bfloat16":
+            return None  # No vector loop bounds the tile unit.
+        if case.kind == "dense":
+            products = math.prod(case.shape)
+        elif case.kind in GATES:
+            steps, rows, features, hidden = case.shape
+            products = steps * rows * (features + hidden) * GATES[case.kind] * hidden
+        else:
+            return None
+        return (case.dtype,), 2 * products * (3 if case.mode == "step" else 1)

@@ -1,0 +1,5 @@
+"""One module per contender, each run in a process of its own.
+
+A contender defines `describe() -> dict[str, str]` (its versions), `supports(case) -> bool` and
+`prepare(case, inputs) -> Program`. It imports only its own framework, which may live in another interpreter.
+"""

@@ -1,0 +1,54 @@
+"""jax_xsmm."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+import jax_xsmm as jx
+from benchmarks.cases import GATES, Case
+from benchmarks.inputs import EPSILON, Arrays
+from benchmarks.jax_program import jit_program, to_device
+from benchmarks.program import Program
+
+
+def describe() -> dict[str, str]:
+    cpu = jx.cpu_info()
+    version = getattr(jx, "__version__", "unknown version")
+    return {"backend": cpu.isa, "threads": str(cpu.threads), "jax_xsmm": version, "jax": jax.__version__}
+
+
+def supports(case: Case) -> bool:
+    return True
+
+
+def prepare(case: Case, inputs: Arrays) -> Program:
+    if case.is_training:
+        # Imported late: the bare operations start sooner without Flax.
+        from benchmarks.training import training_program
+
+        return training_program(case, inputs, importlib.import_module("jax_xsmm.linen"))
+    return jit_program(operation(case), to_device(case, inputs), case.mode)
+
+
+def operation(case: Case) -> Callable[..., jax.Array]:
+    """A function of the case's inputs, by name."""
+    if case.kind in GATES:
+        return lambda **arrays: getattr(jx, case.kind)(**arrays, time_major=True)[0]
+    if case.kind == "dense":
+        return partial(jx.dense, activation="relu")
+    if case.kind == "batch_norm":
+        return partial(_batch_norm, axis=case.channel_axis)
+    return partial(jx.brgemm, out_dtype=jnp.int32)
+
+
+def _batch_norm(
+    x: jax.Array, residual: jax.Array, scale: jax.Array, offset: jax.Array, axis: int, **given: jax.Array
+) -> jax.Array:
+    statistics = jx.Statistics(**given) if given else None
+    y, _ = jx.batch_norm(
+        x, scale, offset, residual=residual, activation="relu", epsilon=EPSILON, axis=axis, statistics=statistics
+    )
+    return y

@@ -1,0 +1,93 @@
+"""PyTorch's own layers, which use oneDNN where they can. Nothing here may import JAX."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.cases import GATES, Case
+from benchmarks.inputs import EPSILON, NOT_DIFFERENTIATED, Arrays, join_blocks, stored_type
+from benchmarks.program import Program
+
+Tensors = dict[str, torch.Tensor]
+Forward = Callable[[], torch.Tensor]
+
+RECURRENT_MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "rnn": torch.nn.RNN}
+RECURRENT_PARAMETERS = {
+    "kernel": "weight_ih_l0",
+    "recurrent_kernel": "weight_hh_l0",
+    "bias": "bias_ih_l0",
+    "recurrent_bias": "bias_hh_l0",
+}
+
+
+def describe() -> dict[str, str]:
+    return {"torch": str(torch.__version__)}
+
+
+def supports(case: Case) -> bool:
+    if case.dtype == "bfloat16" and case.kind != "batch_norm":
+        # Without AVX-512 its bfloat16 matrix products have no fast path: a step takes seconds.
+        return not case.is_training and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return not case.is_training
+
+
+def prepare(case: Case, inputs: Arrays) -> Program:
+    if case.kind == "brgemm":
+        a, b = map(torch.from_numpy, join_blocks(**inputs))
+        return Program(lambda: torch._int_mm(a, b), lambda product: {"output": product.numpy()})
+
+    tensors = {name: _to_tensor(case, name, array) for name, array in inputs.items()}
+    varied = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in NOT_DIFFERENTIATED}
+    build = _recurrent if case.kind in GATES else {"dense": _dense, "batch_norm": _batch_norm}[case.kind]
+    forward = build(case, tensors | varied)
+    leaves = list(varied.values())
+    torch.set_grad_enabled(case.mode == "step")
+
+    def step() -> tuple[torch.Tensor, ...]:
+        output = forward()
+        return output, *torch.autograd.grad(output, leaves, tensors["cotangent"])
+
+    def to_arrays(results: tuple[torch.Tensor, ...]) -> Arrays:
+        named = zip(["output", *varied], results, strict=False)
+        return {name: _to_array(case, name, tensor) for name, tensor in named}
+
+    return Program(step if case.mode == "step" else lambda: (forward(),), to_arrays)
+
+
+def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
+    """In PyTorch's own layout and memory. Channels-last data stays so, behind an NCHW view."""
+    tensor = torch.tensor(array, dtype=getattr(torch, stored_type(case, name)))
+    if name.endswith("kernel"):
+        return tensor.T.contiguous()
+    return tensor.movedim(case.channel_axis, 1) if case.kind == "batch_norm" and tensor.ndim > 1 else tensor
+
+
+def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
+    array = tensor.detach().float().numpy()
+    if name.endswith("kernel"):
+        return array.T
+    return np.moveaxis(array, 1, case.channel_axis) if case.kind == "batch_norm" and array.ndim > 1 else array
+
+
+def _dense(case: Case, tensors: Tensors) -> Forward:
+    x, kernel, bias = tensors["x"], tensors["kernel"], tensors["bias"]
+    return lambda: functional.linear(x, kernel, bias).relu_()
+
+
+def _batch_norm(case: Case, tensors: Tensors) -> Forward:
+    arguments = [tensors.get(name) for name in ("x", "mean", "var", "scale", "offset")]
+    training, residual = case.variant != "inference", tensors["residual"]
+    return lambda: functional.batch_norm(*arguments, training=training, eps=EPSILON).add_(residual).relu_()
+
+
+def _recurrent(case: Case, tensors: Tensors) -> Forward:
+    *_, features, hidden = case.shape
+    module = RECURRENT_MODULES[case.kind](features, hidden, dtype=tensors["x"].dtype)
+    module.bias_hh_l0.requires_grad_(False).zero_()  # Only the GRU has a second bias of its own.
+    for name, attribute in RECURRENT_PARAMETERS.items():
+        if name in tensors:
+            setattr(module, attribute, tensors[name])
+    module.train(case.mode == "step")
+    return lambda: module(tensors["x"])[0]

@@ -1,0 +1,114 @@
+"""Seeded NumPy inputs, the same for every contender."""
+
+import numpy as np
+
+from benchmarks.cases import GATES, Case, Shape
+
+Arrays = dict[str, np.ndarray]
+
+EPSILON = 1e-5
+VOCABULARY = 96
+# Batch norm keeps these in float32 whatever the type of the data, as mixed-precision training does.
+PER_CHANNEL = ("scale", "offset", "mean", "var")
+NOT_DIFFERENTIATED = ("cotangent", "mean", "var", "lengths")
+
+
+def make_inputs(case: Case) -> Arrays:
+    """Floats are float32 arrays whose values the case's type holds exactly."""
+    draw = _Draw(case.dtype)
+    if case.is_training:
+        return _training_batch(case, draw)
+    if case.kind in GATES:
+        return _recurrent(case, draw)
+    return {"dense": _dense, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
+
+
+def stored_type(case: Case, name: str) -> str:
+    return "float32" if name in PER_CHANNEL else case.dtype
+
+
+def join_blocks(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The two plain matrices whose product is the sum of `a[i] @ b[i]`."""
+    return np.concatenate(list(a), axis=1), np.concatenate(list(b), axis=0)
+
+
+class _Draw:
+    def __init__(self, dtype: str) -> None:
+        self.rng = np.random.default_rng(0)
+        self.dtype = dtype
+
+    def normal(self, shape: Shape, deviation: float = 1.0) -> np.ndarray:
+        values = self.rng.standard_normal(shape, np.float32) * np.float32(deviation)
+        if self.dtype == "bfloat16":
+            return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+        return values
+
+    def kernel(self, rows: int, columns: int) -> np.ndarray:
+        return self.normal((rows, columns), rows**-0.5)
+
+    def relu_cotangent(self, before_relu: np.ndarray) -> np.ndarray:
+        """Zero near the kink, where rounding decides the derivative and right answers would differ widely."""
+        return np.where(np.abs(before_relu) < 0.03, np.float32(0), self.normal(before_relu.shape))
+
+
+def _dense(case: Case, draw: _Draw) -> Arrays:
+    rows, features, units = case.shape
+    x, kernel, bias = draw.normal((rows, features)), draw.kernel(features, units), draw.normal((units,), 0.1)
+    return {"x": x, "kernel": kernel, "bias": bias, "cotangent": draw.relu_cotangent(x @ kernel + bias)}
+
+
+def _batch_norm(case: Case, draw: _Draw) -> Arrays:
+    x, residual = draw.normal(case.shape), draw.normal(case.shape)
+    other_axes = tuple(axis for axis in range(x.ndim) if axis != case.channel_axis)
+    mean, var = x.mean(other_axes, keepdims=True), x.var(other_axes, keepdims=True)
+    scale, offset = 1 + draw.normal(mean.shape, 0.1), draw.normal(mean.shape, 0.1)
+    inputs = {"x": x, "residual": residual, "scale": scale.ravel(), "offset": offset.ravel()}
+    if case.variant == "inference":
+        mean, var = mean + 0.25, var * 1.5  # Unlike the batch's own, so that ignoring them shows.
+        inputs |= {"mean": mean.ravel(), "var": var.ravel()}
+    before_relu = (x - mean) * (scale / np.sqrt(var + EPSILON)) + offset + residual
+    return inputs | {"cotangent": draw.relu_cotangent(before_relu)}
+
+
+def _recurrent(case: Case, draw: _Draw) -> Arrays:
+    """Time-major, so that no peer pays for a transpose."""
+    steps, rows, features, hidden = case.shape
+    width = GATES[case.kind] * hidden
+    inputs = {
+        "x": draw.normal((steps, rows, features)),
+        "kernel": draw.kernel(features, width),
+        "recurrent_kernel": draw.kernel(hidden, width),
+        "bias": draw.normal((width,), 0.1),
+        "cotangent": draw.normal((steps, rows, hidden)),
+    }
+    if case.kind == "gru":
+        inputs["recurrent_bias"] = draw.normal((width,), 0.1)
+        inputs["recurrent_bias"][: 2 * hidden] = 0  # Flax has one for the candidate only.
+    return inputs
+
+
+def _brgemm(case: Case, draw: _Draw) -> Arrays:
+    blocks, rows, depth, columns = case.shape
+    return {
+        "a": draw.rng.integers(-128, 128, (blocks, rows, depth), np.int8),
+        "b": draw.rng.integers(-128, 128, (blocks, depth, columns), np.int8),
+    }
+
+
+def _training_batch(case: Case, draw: _Draw) -> Arrays:
+    def integers(low: int, high: int, *shape: int) -> np.ndarray:
+        return draw.rng.integers(low, high, shape, np.int32)
+
+    if case.variant == "ensemble":
+        _, rows, features, *_ = case.shape
+        return {"x": draw.normal((rows, features)), "targets": draw.normal((rows, 1))}
+    if case.kind == "train_mlp":
+        rows, features, *_, classes = case.shape
+        return {"x": draw.normal((rows, features)), "labels": integers(0, classes, rows)}
+    steps, rows, features, _ = case.shape
+    if case.variant == "characters":
+        return {"tokens": integers(0, VOCABULARY, rows, steps), "labels": integers(0, VOCABULARY, rows, steps)}
+    batch = {"x": draw.normal((rows, steps, features)), "targets": draw.normal((rows, steps, 1))}
+    if case.variant == "bidirectional":
+        return batch | {"lengths": integers(steps // 10, steps + 1, rows)}
+    return batch | {"resets": draw.rng.random((rows, steps)) < 0.02}

@@ -1,0 +1,1 @@
+"""One-off claims about speed and memory, each a comparison of two measurements."""

@@ -1,0 +1,49 @@
+"""How time and memory follow the size of the work and the number of threads. Each side has a fresh process."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.cases import Case
+from benchmarks.inputs import make_inputs
+from benchmarks.program import Memory
+from benchmarks.properties.comparison import Comparison, best_milliseconds
+from benchmarks.worker import Worker
+
+
+def growth(case: Case, rounds: int) -> Iterator[Comparison]:
+    """Ten times the first axis, be it rows or steps. Recurrent layers are also set beside stock Flax."""
+    larger = replace(case, shape=(10 * case.shape[0], *case.shape[1:]))
+    entrants = [(Worker("ours"), case), (Worker("ours"), larger)]
+    if case.kind != "dense":
+        entrants += [(Worker("stock_flax"), case), (Worker("stock_flax"), larger)]
+    costs = _measure(entrants, rounds)
+    yield from _compare(f"{larger.shape[0]} / {case.shape[0]}", costs[1], costs[0], at_most=11)
+    for (_, flax_case), ours, flax in zip(entrants[2:], costs[:2], costs[2:], strict=False):
+        yield from _compare(f"ours / Flax at {flax_case.shape[0]}", ours, flax, at_most=1)
+
+
+def two_threads(case: Case, rounds: int) -> Iterator[Comparison]:
+    entrants = [(Worker("ours", JAX_XSMM_NUM_THREADS=threads), case) for threads in ("2", "1")]
+    (two, _), (one, _) = _measure(entrants, rounds)
+    yield Comparison("two threads / one", two, one, at_most=1 / 1.7)
+
+
+def _measure(entrants: list[tuple[Worker, Case]], rounds: int) -> list[tuple[float, Memory]]:
+    with contextlib.ExitStack() as stack:
+        memory = []
+        for worker, case in entrants:
+            stack.enter_context(worker).ask("prepare", case, make_inputs(case))
+            memory.append(worker.ask("peak_memory"))
+        times = best_milliseconds(rounds, *(partial(worker.ask, "median_seconds") for worker, _ in entrants))
+    return list(zip(times, memory, strict=True))
+
+
+def _compare(
+    what: str, cost: tuple[float, Memory], baseline: tuple[float, Memory], at_most: float
+) -> Iterator[Comparison]:
+    yield Comparison(f"time, {what}", cost[0], baseline[0], at_most)
+    for label, size, baseline_size in zip(("resident growth", "XLA's plan"), cost[1], baseline[1], strict=True):
+        if size is not None and baseline_size is not None:
+            yield Comparison(f"{label}, {what}", size / 2**20, baseline_size / 2**20, at_most, "MiB")

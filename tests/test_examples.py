@@ -1,0 +1,124 @@
+"""Each example runs for a few steps, started as a user would start it."""
+
+import codecs
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TIMEOUT_SECONDS = 180
+SMALL = ["--steps=40", "--hidden=32", "--batch-size=32"]
+VERSE = "Über den Fluß, über die Brücke,\ngeht eine Katze zur Mühle zurück.\n" * 30
+
+
+def launch(script, *flags):
+    command = [sys.executable, EXAMPLES / script, *flags]
+    environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", env=environment, process_group=0
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)  # The group includes the distributed example's workers.
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def output_of(script, *flags):
+    result = launch(script, *flags)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def usage_error_of(script, *flags):
+    result = launch(script, *flags)
+    assert result.returncode == 2, result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def numbers_after(label, output):
+    return [float(number) for number in re.findall(rf"{label} (\d+\.\d+)", output)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_mlp_learns_the_digits(dtype):
+    output = output_of("train_mlp.py", *SMALL, "--learning-rate=0.02", f"--dtype={dtype}")
+    assert numbers_after("->", output)[0] < numbers_after("loss", output)[0] / 2
+    assert numbers_after("accuracy", output)[0] > 70
+
+
+@pytest.mark.parametrize(("cell", "dtype"), [("lstm", "bfloat16"), ("gru", "float32")])
+def test_character_model_learns_the_python_reference(cell, dtype):
+    output = output_of("train_lstm.py", *SMALL, f"--cell={cell}", f"--dtype={dtype}")
+    assert numbers_after("bits per character", output)[0] < 4.5  # Guessing takes 6.7.
+
+
+def test_character_model_learns_a_file_saved_on_windows(tmp_path):
+    path = tmp_path / "verse.txt"
+    path.write_bytes(codecs.BOM_UTF8 + VERSE.replace("\n", "\r\n").encode())
+    output = output_of("train_lstm.py", *SMALL, "--cell=rnn", "--learning-rate=0.03", f"--text={path}")
+    assert f"{len(VERSE):,} characters of {len(set(VERSE))} kinds" in output
+    assert numbers_after("bits per character", output)[0] < math.log2(len(set(VERSE))) / 4
+    assert "Katze zur Mühle" in output
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "No such file"), (VERSE.encode("latin-1"), "not UTF-8"), (b"", "is empty"), (b"Hello.", "too short")],
+    ids=["missing", "latin-1", "empty", "short"],
+)
+def test_unusable_text_is_named_with_the_cause(tmp_path, content, cause):
+    path = tmp_path / "input.txt"
+    if content is not None:
+        path.write_bytes(content)
+    message = usage_error_of("train_lstm.py", f"--text={path}")
+    assert str(path) in message
+    assert cause in message
+
+
+def test_two_processes_reach_the_weights_of_one(tmp_path):
+    for count in (1, 2):
+        flags = ["--steps=8", "--hidden=32", "--batch-size=32", "--learning-rate=0.05", f"--processes={count}"]
+        output = output_of("train_distributed.py", *flags, f"--save={tmp_path / f'{count}.npz'}")
+        assert numbers_after("->", output)[0] < numbers_after("loss", output)[0]
+    with np.load(tmp_path / "1.npz") as one, np.load(tmp_path / "2.npz") as two:
+        assert one.files == two.files
+        assert {"params/hidden/0/kernel", "statistics/0/var"} <= set(one.files)
+        for name in one.files:
+            np.testing.assert_allclose(two[name], one[name], rtol=1e-4, atol=1e-5, equal_nan=False, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--processes=3", "--batch-size=32"], "not a multiple"), (["--process-id=1"], "--coordinator")],
+)
+def test_inconsistent_distributed_flags_are_refused(flags, cause):
+    assert cause in usage_error_of("train_distributed.py", *flags)
+
+
+@pytest.mark.parametrize("script", ["train_linen.py", "train_nnx.py"])
+def test_drop_in_layers_learn_as_stock_flax_does(tmp_path, script):
+    plot = tmp_path / "loss.png"
+    output = output_of(script, *SMALL, "--compare", f"--plot={plot}")
+    stock_first, our_first = numbers_after("loss", output)
+    stock_last, our_last = numbers_after("->", output)
+    assert our_first == pytest.approx(stock_first, abs=0.002)
+    assert our_last == pytest.approx(stock_last, rel=0.05)
+    assert our_last < 0.8 * our_first
+    assert output.count("ms per step") == 2
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_int8_loses_under_one_point():
+    output = output_of("quantize_mlp.py", "--steps=150", "--hidden=64")
+    float32_accuracy, int8_accuracy = numbers_after("accuracy", output)
+    assert float32_accuracy > 85
+    assert int8_accuracy > float32_accuracy - 1

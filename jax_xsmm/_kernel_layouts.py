@@ -113,8 +113,11 @@ def from_mask(mask: jax.Array, values: jax.Array, shape: tuple[int, int]) -> jax
 def checked_kernel(name: str, kernel: KernelLike) -> Kernel:
     """A kernel in any layout, with arrays that fit its logical shape."""
     if isinstance(kernel, PackedKernel):
-        shape = _panels_shape(kernel.shape, kernel.gates, kernel.interleave)
-        return dataclasses.replace(kernel, panels=array(f"{name}.panels", kernel.panels, shape))
+        if kernel.gates < 1 or kernel.shape[1] % kernel.gates or kernel.interleave not in (1, 2):
+            raise ValueError(f"{name} has gates or an interleave that no packed kernel has: {kernel._format()}")
+        panels = array(f"{name}.panels", kernel.panels, _panels_shape(kernel.shape, kernel.gates, kernel.interleave))
+        float_type(f"{name}.panels", panels.dtype)
+        return dataclasses.replace(kernel, panels=panels)
     if isinstance(kernel, CompressedKernel):
         mask = array(f"{name}.mask", kernel.mask, _panels_shape(kernel.shape, 1, 1)[:2])
         values = array(f"{name}.values", kernel.values)

@@ -121,7 +121,7 @@ def normalize(layer: Layer, statistics: Statistics) -> jax.Array:
     if layer.batch.mask is None:
         return finish(x, layer.residual)
     # Junk outside the mask is normalised like the rest, but off the path of gradients, where 0 * NaN would spread it.
-    junk = ~layer.batch.mask & ~jnp.isfinite(x if layer.residual is None else x + layer.residual)
+    junk = ~layer.batch.mask & ~jnp.isfinite(x if layer.residual is None else x + layer.residual.astype(x.dtype))
     clean = jax.tree.map(lambda values: jnp.where(junk, 0, values), (x, layer.residual))
     return jnp.where(junk, jax.lax.stop_gradient(finish(x, layer.residual)), finish(*clean))
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_xsmm import _activations
 from jax_xsmm._activations import Activation
-from jax_xsmm._arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, native_operand, present
+from jax_xsmm._arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, present
 from jax_xsmm._explain import on_reference
 from jax_xsmm._native_call import NativeCall, Specs
 from jax_xsmm._primitive import Names, Operation
@@ -72,7 +72,7 @@ class BatchNorm(Operation):
     measures: bool
     activation: str | None
     epsilon: float
-    residual_dtype: np.dtype | None
+    has_residual: bool
 
     ROW_AXES = dict.fromkeys(("x", "mask", "residual", "y", "signs"), 0)
 
@@ -88,7 +88,7 @@ class BatchNorm(Operation):
 
     def forgotten(self) -> Names:
         """With ReLU the signs of `y` replace the residual. With no residual they are recomputed from `x`."""
-        return ("residual",) if self.activation == "relu" and self.residual_dtype is not None else ()
+        return ("residual",) if self.activation == "relu" and self.has_residual else ()
 
     def recall(self, arrays: Arrays) -> Arrays:
         if not self.forgotten():
@@ -96,7 +96,7 @@ class BatchNorm(Operation):
         example, signs = arrays["x"].shape[-4:], arrays["signs"]
         bits = jnp.stack([signs >> bit & 1 for bit in range(8)], axis=-1)
         positive = jax.lax.collapse(bits, -2)[..., : math.prod(example)]
-        residual = jnp.where(positive, 1e30, -1e30).astype(self.residual_dtype)
+        residual = jnp.where(positive, 1e30, -1e30).astype(arrays["x"].dtype)
         return {"residual": residual.reshape(*positive.shape[:-1], *example)}
 
     def reference(self, operands: Arrays) -> Arrays:
@@ -192,15 +192,17 @@ def _evaluate(layer: reference.Layer) -> tuple[jax.Array, Statistics]:
     if batch.x.dtype not in NATIVE_FLOATS:
         return on_reference("batch_norm", reference.evaluate, layer, batch.x.dtype)
     view = _View.of(batch)
-    residual = None if layer.residual is None else native_operand(layer.residual, FLOAT32)
+    full = present(x=batch.x, residual=layer.residual)
+    if len({array.dtype for array in full.values()}) > 1:  # The kernels take one type, and float32 holds both.
+        full = {name: array.astype(FLOAT32) for name, array in full.items()}
     per_channel = present(scale=layer.scale, bias=layer.bias) | (
         {"mean": given.mean, "var": given.var} if given else {}
     )
-    results = BatchNorm(given is None, layer.activation, layer.epsilon, None if residual is None else residual.dtype)(
-        **jax.tree.map(view.full, present(x=batch.x, residual=residual, mask=batch.mask)),
+    results = BatchNorm(given is None, layer.activation, layer.epsilon, layer.residual is not None)(
+        **jax.tree.map(view.full, full | present(mask=batch.mask)),
         **jax.tree.map(view.per_channel, per_channel),
     )
-    return view.restore(results["y"]), given or _statistics_in(results, batch)
+    return view.restore(results["y"]).astype(batch.x.dtype), given or _statistics_in(results, batch)
 
 
 def batch_statistics(

@@ -342,3 +342,9 @@ def test_bad_input_raises_while_tracing(dense, change, error, message):
     arguments = dict(zip(["x", "kernel", "bias"], operands())) | change
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda: dense(**arguments))
+
+
+def test_the_bias_gradient_keeps_its_digits_over_a_million_rows(backend):
+    x, kernel = jnp.zeros((2**20, 2)), jnp.zeros((2, 3))
+    gradient = run_native(jax.grad(lambda bias: 0.1 * jx.dense(x, kernel, bias).sum()), jnp.zeros(3))
+    assert_close(gradient, np.full(3, 0.1 * 2**20), 2e-5)

@@ -11,12 +11,13 @@ void TilesUnlessSmall(const Dot& dot) {
   (dot.rows >= 4 && dot.words >= 8 ? kTiles : kVectors)(dot);
 }
 
-// The instruction sets after AVX-512 add only products.
+// The instruction sets after AVX-512 add only a few kernels.
 Backend Extended(Isa isa) {
   Backend backend = kAvx512Backend;
   backend.integer_format = Format::kBytes;
   backend.dot_unsigned_by_signed = VnniUnsignedBySigned;
   backend.dot_signed_by_unsigned = VnniSignedByUnsigned;
+  if (__builtin_cpu_supports("avx512vbmi2")) backend.expand = Vbmi2Expand;
   if (isa >= Isa::kAvx512Bf16) backend.dot_bf16 = Avx512Bf16Dot;
   if (isa >= Isa::kAmx) {
     backend.dot_bf16 = TilesUnlessSmall<AmxBf16Dot, Avx512Bf16Dot>;

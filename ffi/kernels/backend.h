@@ -40,6 +40,12 @@ enum class Start {
   kAdd,     // c += sum, which loses less to rounding when there are many blocks.
 };
 
+// Memory that will be needed next. Each tile of a product fetches one piece, a cache line for each word of its depth.
+struct Ahead {
+  const char* first = nullptr;
+  Index pieces = 0, stride = 0;
+};
+
 // c[rows, columns] = sum over i < batch of a_i[rows, words] * b_i[words, columns]. Strides are in bytes.
 struct Dot {
   Index rows, columns, words, batch;
@@ -50,7 +56,7 @@ struct Dot {
   char* c;
   Index c_row;
   Start start;
-  const char* next_b;  // The block of b that comes next, to be fetched meanwhile, or null.
+  Ahead ahead;
 };
 
 using DotKernel = void (*)(const Dot&);
@@ -89,7 +95,7 @@ struct CellKernels {
 struct Norm {
   Index run, runs, period;
   Activation activation;
-  Pointer x, residual, y, dy, dx, dresidual;
+  Pointer x, residual, y, dy, dx, dresidual;  // All of one type.
   const uint8_t* mask;
   const float *mean, *multiplier, *bias;  // z = (x - mean) * multiplier + bias + residual.
   const float *shift, *slope;             // dx = dz * multiplier + mask * (shift + slope * (x - mean)).
@@ -103,7 +109,7 @@ struct NormRange {
 struct Backend {
   void (*pack)(const Pack&);
 
-  DotKernel dot_f32, dot_f32_by_bf16, inner_f32, inner_bf16;
+  DotKernel dot_f32, dot_f32_by_bf16, dot_f32_by_plain_bf16, inner_f32, inner_bf16;
   DotKernel dot_bf16;  // Null without an instruction for it.
   Format integer_format;
   DotKernel dot_unsigned_by_signed, dot_signed_by_unsigned;
@@ -112,8 +118,8 @@ struct Backend {
   void (*convert)(Matrix from, Matrix to, Index rows, Index columns);
   // values = activation(values + bias). `kept` receives what the derivative is a function of.
   void (*activate)(Activation, Matrix values, const float* bias, Matrix kept, Index rows, Index columns);
-  // dz = dy * derivative(kept), and sums += its column sums. dz and sums may be absent.
-  void (*activation_gradient)(Activation, Matrix dy, Matrix kept, Matrix dz, float* sums, Index rows, Index columns);
+  // dz = dy * derivative(kept), and sums += its column sums. Either may be absent; sums is padded to whole panels.
+  void (*activation_gradient)(Activation, Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows, Index columns);
   // values = op(values, factor * operand), where a stride of 0 repeats the operand.
   void (*combine)(BinaryOp, Matrix values, float factor, Matrix operand, Index column_stride, Index rows,
                   Index columns);
@@ -123,9 +129,10 @@ struct Backend {
   void (*add_scaled_bytes)(uint32_t* sums, Pointer bytes, uint32_t factor, Index count);
   void (*add_offsets)(uint32_t* sums, uint32_t offset, const uint32_t* offsets, Index count);
 
-  // For compressed kernels: a mask has one bit for each column of a panel's row. `expand` returns the next value.
+  // For compressed kernels: a mask has one bit for each column of a panel's row. `expand` reads two rows past the
+  // values.
   Index (*count_bits)(const uint16_t* masks, Index rows);
-  const uint16_t* (*expand)(const uint16_t* masks, Index rows, const uint16_t* values, const uint16_t* end, float* to);
+  void (*expand)(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
 
   // reset_gate is the extra phase of the GRU that resets before the product.
   CellKernels lstm, gru, gru_reset_before, reset_gate, rnn;
@@ -148,6 +155,7 @@ Isa DefaultIsa();
 
 // What the files in isa/ define.
 extern const Backend kPortableBackend, kAvx2Backend, kAvx512Backend;
+void Vbmi2Expand(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
 void VnniUnsignedBySigned(const Dot&);
 void VnniSignedByUnsigned(const Dot&);
 void Avx512Bf16Dot(const Dot&);

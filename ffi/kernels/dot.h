@@ -7,10 +7,14 @@ namespace jax_xsmm {
 namespace {
 
 // A product says how one word of b meets a. It takes kSteps words of a, one in each step.
-struct F32Product {
-  using Sums = Vec;
+struct WordProduct {
+  using Element = uint32_t;  // Of b, as it lies in memory.
   static constexpr int kSteps = 1;
   static Words Select(Words b, int) { return b; }
+};
+
+struct F32Product : WordProduct {
+  using Sums = Vec;
   static Vec Add(Vec sums, Words a, Words b) { return Fma(Vec(a), Vec(b), sums); }
 };
 
@@ -20,10 +24,13 @@ struct F32ByBf16Product : F32Product {
   static Words Select(Words b, int step) { return step == 0 ? b << 16 : b & 0xFFFF0000; }
 };
 
-struct IntegerProduct {
+// So is a plain bfloat16 matrix, where it lies, if too few rows would share its packing.
+struct F32ByPlainBf16Product : F32Product {
+  using Element = uint16_t;
+};
+
+struct IntegerProduct : WordProduct {
   using Sums = Words;
-  static constexpr int kSteps = 1;
-  static Words Select(Words b, int) { return b; }
 };
 
 // Bytes are widened first, because the instruction that multiplies them directly saturates.
@@ -33,16 +40,22 @@ struct S16Product : IntegerProduct {
 
 inline const uint32_t* AsWords(const char* bytes) { return reinterpret_cast<const uint32_t*>(bytes); }
 
-inline Index ColumnOffset(const Dot& dot, Index column) {
-  return column / kPanel * dot.b_panel + column % kPanel * kWordBytes;
+template <class Lanes>
+inline Words LoadWords(const uint32_t* from, Lanes lanes) {
+  return Load<Words>(from, lanes);
+}
+template <class Lanes>
+inline Words LoadWords(const uint16_t* bfloat16s, Lanes lanes) {
+  return Words(LoadFloats(bfloat16s, lanes));
 }
 
 // `last` counts the lanes of the last vector. One line from `ahead` on is fetched for each word of depth.
 template <class Product, int kRows, int kVectors, class Lanes>
 [[gnu::noinline, gnu::flatten]] void Tile(const Dot& dot, Index row, Index column, Lanes last, const char* ahead) {
   using Sums = typename Product::Sums;
-  const auto load = [last](const char* from, int vector) {
-    return vector == kVectors - 1 ? Load<Words>(AsWords(from), last) : Load<Words>(AsWords(from));
+  using Element = typename Product::Element;
+  const auto load = [last](const auto* from, int vector) {
+    return vector == kVectors - 1 ? LoadWords(from, last) : LoadWords(from, Whole{});
   };
   const Index a_row = dot.a_row, b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row, words = dot.words;
   char* const c = dot.c + row * c_row + column * kWordBytes;
@@ -54,24 +67,22 @@ template <class Product, int kRows, int kVectors, class Lanes>
     for (int v = 0; v < kVectors; ++v) {
       const char* own = c + r * c_row + v * sizeof(Sums);
       if (v * kLanes % kPanel == 0) __builtin_prefetch(own);
-      sums[r][v] = dot.start == Start::kResume ? Sums(load(own, v)) : Sums{};
+      sums[r][v] = dot.start == Start::kResume ? Sums(load(AsWords(own), v)) : Sums{};
     }
   }
 
   Index entry = 0;
   do {
     const char* a = dot.a + entry * dot.a_batch + row * a_row;
-    const char* b = dot.b + entry * dot.b_batch + ColumnOffset(dot, column);
-    const char* const a_end = a + words * Product::kSteps * kWordBytes;
-    const Index to_ahead = ahead ? ahead - b : 8 * b_word;
-    do {
-      __builtin_prefetch(b + to_ahead, 0, 2);
+    const char* b = dot.b + entry * dot.b_batch + column / kPanel * b_panel + column % kPanel * sizeof(Element);
+    const auto multiply_word = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int step = 0; step < Product::kSteps; ++step, a += kWordBytes) {
         Words columns[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          columns[v] = Product::Select(load(b + v * kLanes / kPanel * b_panel + v * kLanes % kPanel * 4, v), step);
+          const auto* panel = reinterpret_cast<const Element*>(b + v * kLanes / kPanel * b_panel);
+          columns[v] = Product::Select(load(panel + v * kLanes % kPanel, v), step);
         }
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r) {
@@ -81,7 +92,16 @@ template <class Product, int kRows, int kVectors, class Lanes>
         }
       }
       b += b_word;
-    } while (a != a_end);
+    };
+    const char* const a_end = a + words * Product::kSteps * kWordBytes;
+    // The usual tile, with nothing to fetch, spends as few instructions as it can on the loop itself.
+    if constexpr (kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1) {
+      for (const char* end = a + (ahead ? 0 : words / 4 * 4 * kWordBytes); a != end;) {
+        multiply_word(), multiply_word(), multiply_word(), multiply_word();
+      }
+    }
+    for (const Index to_ahead = ahead ? ahead - b : 0; a != a_end; multiply_word())
+      __builtin_prefetch(b + to_ahead, 0, 2);
   } while (++entry < dot.batch);
 
   const bool add = dot.start == Start::kAdd;
@@ -90,7 +110,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       char* own = c + r * c_row + v * sizeof(Sums);
-      const Sums total = add ? sums[r][v] + Sums(load(own, v)) : sums[r][v];
+      const Sums total = add ? sums[r][v] + Sums(load(AsWords(own), v)) : sums[r][v];
       if (v == kVectors - 1)
         Store(reinterpret_cast<uint32_t*>(own), total, last);
       else
@@ -100,38 +120,37 @@ template <class Product, int kRows, int kVectors, class Lanes>
 }
 
 template <class Product, int kRows, int kVectors>
-void LastTile(const Dot& dot, Index row, Index column) {
+void LastTile(const Dot& dot, Index row, Index column, const char* ahead) {
   const int last = dot.columns - column - (kVectors - 1) * kLanes;
   if constexpr (kVectors > 1) {
-    if (last <= 0) return LastTile<Product, kRows, kVectors - 1>(dot, row, column);
+    if (last <= 0) return LastTile<Product, kRows, kVectors - 1>(dot, row, column, ahead);
   }
-  Tile<Product, kRows, kVectors>(dot, row, column, last, nullptr);
+  Tile<Product, kRows, kVectors>(dot, row, column, last, ahead);
 }
 
-// The tiles of one strip of rows. The first strips each fetch one panel of every tile of the next block.
 template <class Product, int kRows = kTileRows>
-void Strip(const Dot& dot, Index row, Index rows, Index strip) {
+void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return Strip<Product, kRows - 1>(dot, row, rows, strip);
+    if (rows < kRows) return Strip<Product, kRows - 1>(dot, row, rows, ahead);
   }
   // With few rows, it takes a wider tile to hide the latency of the additions.
   constexpr int kVectors = kRows == 1 ? 8 : kRows == 2 ? 2 * kTileVectors : kTileVectors, kWidth = kVectors * kLanes;
-  const bool fetches = dot.next_b && strip * kPanel < kWidth;
-  Index column = 0;
-  for (; column + kWidth <= dot.columns; column += kWidth) {
-    const char* ahead = fetches ? dot.next_b + ColumnOffset(dot, column + strip * kPanel) : nullptr;
-    Tile<Product, kRows, kVectors>(dot, row, column, Whole{}, ahead);
+  for (Index column = 0; column < dot.columns; column += kWidth) {
+    const char* piece = nullptr;
+    if (ahead.pieces > 0) piece = ahead.first, ahead = {piece + ahead.stride, ahead.pieces - 1, ahead.stride};
+    if (column + kWidth > dot.columns) return LastTile<Product, kRows, kVectors>(dot, row, column, piece);
+    Tile<Product, kRows, kVectors>(dot, row, column, Whole{}, piece);
   }
-  if (column < dot.columns) LastTile<Product, kRows, kVectors>(dot, row, column);
 }
 
 template <class Product>
 void DotOf(const Dot& dot) {
   // Strips of even height: a short last one would leave the multipliers idle.
   const Index strips = CeilDiv(dot.rows, kTileRows), height = dot.rows / strips, taller = dot.rows % strips;
+  Ahead ahead = dot.ahead;
   for (Index strip = 0, row = 0; strip < strips; ++strip) {
     const Index rows = height + (strip < taller);
-    Strip<Product>(dot, row, rows, strip);
+    Strip<Product>(dot, row, rows, ahead);
     row += rows;
   }
 }

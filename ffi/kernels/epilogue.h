@@ -57,7 +57,7 @@ inline Words ToIntegers(Vec x, float low, float high) {
   });
 }
 
-[[gnu::flatten]] void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, float* sums,
+[[gnu::flatten]] void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, double* sums,
                                          Index rows, Index columns) {
   constexpr Index kRowsAtOnce = 4;
   WithActivation(activation, [&](auto function) {
@@ -71,7 +71,7 @@ inline Words ToIntegers(Vec x, float low, float high) {
           if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);
           sum += gradient;
         }
-        if (sums) Store(sums + i, LoadFloats(sums + i, lanes) + sum, lanes);
+        if (sums) Wide::Of(sum).AddTo(sums + i, lanes);
       });
     }
   });

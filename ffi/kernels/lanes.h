@@ -61,6 +61,15 @@ inline Vec LoadFloats(const uint16_t* bfloat16s, Lanes lanes) {
   return Vec(Widen(Load<Halves>(bfloat16s, lanes)) << 16);
 }
 
+template <class Lanes>
+inline void StoreFloats(float* to, Vec x, Lanes lanes) {
+  Store(to, x, lanes);
+}
+template <class Lanes>
+inline void StoreFloats(uint16_t* bfloat16s, Vec x, Lanes lanes) {
+  Store(bfloat16s, ToHalves(RoundToUpperHalf(x) >> 16), lanes);
+}
+
 // From and to float32 or bfloat16.
 template <class Lanes>
 inline Vec LoadFloats(Pointer from, Index index, Lanes lanes) {
@@ -69,9 +78,31 @@ inline Vec LoadFloats(Pointer from, Index index, Lanes lanes) {
 }
 template <class Lanes>
 inline void StoreFloats(Pointer to, Index index, Vec x, Lanes lanes) {
-  if (to.type == Type::kF32) return Store(to.as<float>() + index, x, lanes);
-  Store(to.as<uint16_t>() + index, ToHalves(RoundToUpperHalf(x) >> 16), lanes);
+  to.type == Type::kF32 ? StoreFloats(to.as<float>() + index, x, lanes)
+                        : StoreFloats(to.as<uint16_t>() + index, x, lanes);
 }
+
+// A vector in double precision.
+struct Wide {
+  Doubles low{}, high{};
+
+  static Wide Of(Vec x) { return {LowDoubles(x), HighDoubles(x)}; }
+  static Wide At(const double* table) { return {Load<Doubles>(table), Load<Doubles>(table + kLanes / 2)}; }
+
+  // Tables of doubles are padded, so that they can be read and written in whole vectors.
+  template <class Lanes>
+  void AddTo(double* table, Lanes lanes) const {
+    const Wide old = At(table);
+    Wide total{old.low + low, old.high + high};
+    if (lanes < kLanes) {
+      Doubles lane{};
+      for (int i = 0; i < kLanes / 2; ++i) lane[i] = i;
+      total = {lane < double(lanes) ? total.low : old.low, lane < double(lanes - kLanes / 2) ? total.high : old.high};
+    }
+    Store(table, total.low);
+    Store(table + kLanes / 2, total.high);
+  }
+};
 
 }  // namespace
 }  // namespace jax_xsmm

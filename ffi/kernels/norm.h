@@ -10,7 +10,9 @@ namespace {
 // per-channel values from `position` in the tables, which can so stay in registers.
 template <class Body>
 [[gnu::always_inline]] inline void ForEachColumn(const Norm& norm, const NormRange& range, const Body& body) {
-  const Index period = norm.period, span = period * (period <= kLanes ? 64 : 4);
+  // More rows spread the cost of the tables. A pass that writes float32 is bound by memory, and does better in order.
+  const Index period = norm.period, rows = (norm.y || norm.dx) && norm.x.type == Type::kF32 ? 2 : 8;
+  const Index span = period * (period <= kLanes ? 64 : rows);
   Index run = range.begin / norm.run % norm.runs, run_end = (range.begin / norm.run + 1) * norm.run;
   Index phase = range.begin % norm.run % period;
   for (Index element = range.begin; element < range.end;) {
@@ -35,135 +37,144 @@ inline Ints LoadFlags(const uint8_t* flags, Lanes lanes) {
   return Widen(Load<Bytes>(flags, lanes)) != 0;
 }
 
-// A vector in double precision.
-struct Wide {
-  Doubles low{}, high{};
+inline Index TableSize(const Norm& norm) { return norm.runs * norm.period + kPanel; }
 
-  static Wide Of(Vec x) { return {LowDoubles(x), HighDoubles(x)}; }
-  static Wide At(const double* table) { return {Load<Doubles>(table), Load<Doubles>(table + kLanes / 2)}; }
+// One vector's lanes of the full-sized arrays, which hold float32 or (as uint16_t) bfloat16.
+// A core's own prefetcher keeps too few lines in flight to use the bandwidth that it could have.
+template <class Element, class Lanes>
+struct Elements {
+  static constexpr Index kAhead = 4096 / sizeof(Element);
+  Lanes lanes;
 
-  // Tables of doubles are padded, so that they can be read and written in whole vectors.
-  template <class Lanes>
-  void AddTo(double* table, Lanes lanes) const {
-    const Wide old = At(table);
-    Wide total{old.low + low, old.high + high};
-    if (lanes < kLanes) {
-      Doubles lane{};
-      for (int i = 0; i < kLanes / 2; ++i) lane[i] = i;
-      total = {lane < double(lanes) ? total.low : old.low, lane < double(lanes - kLanes / 2) ? total.high : old.high};
-    }
-    Store(table, total.low);
-    Store(table + kLanes / 2, total.high);
+  Vec Read(Pointer array, Index element) const {
+    __builtin_prefetch(array.as<Element>() + element + kAhead, 0, 2);
+    return LoadFloats(array.as<Element>() + element, lanes);
+  }
+  void Write(Pointer array, Index element, Vec value) const {
+    __builtin_prefetch(array.as<Element>() + element + kAhead, 0, 2);
+    StoreFloats(array.as<Element>() + element, value, lanes);
   }
 };
 
-inline Index TableSize(const Norm& norm) { return norm.runs * norm.period + kPanel; }
+// Calls body(first, end, position, elements) as ForEachColumn does, with the type of x chosen outside the loops.
+template <class Body>
+[[gnu::always_inline]] inline void ForEachTypedColumn(const Norm& norm, const NormRange& range, const Body& body) {
+  const auto typed = [&]<class Element>(Element) {
+    ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
+      body(first, end, position, Elements<Element, decltype(lanes)>{lanes});
+    });
+  };
+  norm.x.type == Type::kF32 ? typed(float{}) : typed(uint16_t{});
+}
 
 // In double precision, and about a centre that is one of the values, the squares cannot cancel enough to matter.
 [[gnu::flatten]] void Moments(const Norm& arguments, const NormRange& range, const double* centres, double* sums) {
   const Norm norm = arguments;  // A copy, which the stores cannot alias.
   const Index table = TableSize(norm);
-  ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
+  ForEachTypedColumn(norm, range, [&](Index first, Index end, Index position, auto elements) {
     const Wide centre = Wide::At(centres + position);
     Wide sum, squares;
     Vec count{};
     for (Index element = first; element < end; element += norm.period) {
-      const Wide x = Wide::Of(LoadFloats(norm.x, element, lanes));
+      const Wide x = Wide::Of(elements.Read(norm.x, element));
       Wide offset{x.low - centre.low, x.high - centre.high};
       if (norm.mask) {
-        const Vec counts = LoadFlags(norm.mask + element, lanes) ? Splat(1) : Vec{};
+        const Vec counts = LoadFlags(norm.mask + element, elements.lanes) ? Splat(1) : Vec{};
         offset = {LowDoubles(counts) > 0 ? offset.low : Doubles{}, HighDoubles(counts) > 0 ? offset.high : Doubles{}};
         count += counts;
       }
       sum = {sum.low + offset.low, sum.high + offset.high};
       squares = {Fma(offset.low, offset.low, squares.low), Fma(offset.high, offset.high, squares.high)};
     }
-    sum.AddTo(sums + position, lanes);
-    squares.AddTo(sums + table + position, lanes);
-    if (norm.mask) Wide::Of(count).AddTo(sums + 2 * table + position, lanes);
+    sum.AddTo(sums + position, elements.lanes);
+    squares.AddTo(sums + table + position, elements.lanes);
+    if (norm.mask) Wide::Of(count).AddTo(sums + 2 * table + position, elements.lanes);
   });
 }
 
 // The equations for the vectors that share one position in the tables.
-template <class Function, class Lanes>
-struct Column {
+template <class Function, class Access>
+struct Column : Access {
   const Norm& norm;
   const NormRange& range;
-  Lanes lanes;
   Vec mean, multiplier, bias;
 
-  Column(const Norm& norm, const NormRange& range, Function, Index position, Lanes lanes)
-      : norm(norm),
+  Column(const Norm& norm, const NormRange& range, Function, Index position, Access access)
+      : Access(access),
+        norm(norm),
         range(range),
-        lanes(lanes),
-        mean(LoadFloats(norm.mean + position, lanes)),
-        multiplier(LoadFloats(norm.multiplier + position, lanes)),
-        bias(LoadFloats(norm.bias + position, lanes)) {}
+        mean(LoadFloats(norm.mean + position, access.lanes)),
+        multiplier(LoadFloats(norm.multiplier + position, access.lanes)),
+        bias(LoadFloats(norm.bias + position, access.lanes)) {}
 
-  Vec Centred(Index element) const { return LoadFloats(norm.x, element, lanes) - mean; }
+  Vec Centred(Index element) const { return this->Read(norm.x, element) - mean; }
 
   Vec Z(Index element, Vec centred) const {
     const Vec z = Fma(centred, multiplier, bias);
-    return norm.residual ? z + LoadFloats(norm.residual, element, lanes) : z;
+    return norm.residual ? z + this->Read(norm.residual, element) : z;
   }
 
   // Where dy is 0, so is dz: NaN in padding that the loss ignores must not spread.
   Vec Dz(Index element, Vec centred) const {
-    const Vec dy = LoadFloats(norm.dy, element, lanes);
-    if (__is_same(Function, Identity)) return dy;
-    if (range.positive) return LoadFlags(range.positive + (element - range.begin), lanes) ? dy : Vec{};
-    const Vec z = Z(element, centred);
-    return dy != 0 ? Function::Backward(dy, Function::kKeepsInput ? z : Function::Value(z)) : Vec{};
+    const Vec dy = this->Read(norm.dy, element);
+    if constexpr (__is_same(Function, Identity)) {
+      return dy;
+    } else if constexpr (__is_same(Function, Relu)) {
+      if (range.positive) return LoadFlags(range.positive + (element - range.begin), this->lanes) ? dy : Vec{};
+      return Relu::Backward(dy, Z(element, centred));
+    } else {
+      const Vec z = Z(element, centred);
+      return dy != 0 ? Function::Backward(dy, Function::kKeepsInput ? z : Function::Value(z)) : Vec{};
+    }
   }
 };
 
-[[gnu::flatten]] void Normalize(const Norm& arguments, const NormRange& range) {
-  const Norm norm = arguments;
-  WithActivation(norm.activation, [&](auto function) {
-    ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
-      const Column column(norm, range, function, position, lanes);
-      for (Index element = first; element < end; element += norm.period) {
-        StoreFloats(norm.y, element, function.Value(column.Z(element, column.Centred(element))), lanes);
-      }
+// Calls body(norm, activation, column, first, end, position) for each column of the range.
+template <class Body>
+[[gnu::always_inline]] inline void ForEachEquation(const Norm& arguments, const NormRange& given, const Body& body) {
+  WithActivation(arguments.activation, [&](auto function) __attribute__((noinline, flatten)) {
+    const Norm norm = arguments;
+    const NormRange range = given;
+    ForEachTypedColumn(norm, range, [&](Index first, Index end, Index position, auto elements) {
+      body(norm, function, Column(norm, range, function, position, elements), first, end, position);
     });
   });
 }
 
-[[gnu::flatten]] void GradientSums(const Norm& arguments, const NormRange& given, double* sums) {
-  const Norm norm = arguments;
-  const NormRange range = given;
-  WithActivation(norm.activation, [&](auto function) {
-    ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
-      const Column column(norm, range, function, position, lanes);
-      Vec sum{}, weighted{};
-      for (Index element = first; element < end; element += norm.period) {
-        const Vec centred = column.Centred(element), dz = column.Dz(element, centred);
-        sum += dz;
-        weighted = dz != 0 ? Fma(dz, centred, weighted) : weighted;
-      }
-      Wide::Of(sum).AddTo(sums + position, lanes);
-      Wide::Of(weighted).AddTo(sums + TableSize(norm) + position, lanes);
-    });
+void Normalize(const Norm& arguments, const NormRange& range) {
+  ForEachEquation(arguments, range, [](const Norm& norm, auto function, auto column, Index first, Index end, Index) {
+    for (Index element = first; element < end; element += norm.period) {
+      column.Write(norm.y, element, function.Value(column.Z(element, column.Centred(element))));
+    }
   });
 }
 
-[[gnu::flatten]] void NormGradient(const Norm& arguments, const NormRange& given) {
-  const Norm norm = arguments;
-  const NormRange range = given;
-  WithActivation(norm.activation, [&](auto function) {
-    ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
-      const Column column(norm, range, function, position, lanes);
-      const Vec shift = norm.shift ? LoadFloats(norm.shift + position, lanes) : Vec{};
-      const Vec slope = norm.shift ? LoadFloats(norm.slope + position, lanes) : Vec{};
-      for (Index element = first; element < end; element += norm.period) {
-        const Vec centred = column.Centred(element), dz = norm.dy ? column.Dz(element, centred) : Vec{};
-        if (norm.dresidual) StoreFloats(norm.dresidual, element, dz, lanes);
-        if (!norm.dx) continue;
-        Vec through_statistics = norm.shift ? Fma(slope, centred, shift) : Vec{};
-        if (norm.mask) through_statistics = LoadFlags(norm.mask + element, lanes) ? through_statistics : Vec{};
-        StoreFloats(norm.dx, element, Fma(dz, column.multiplier, through_statistics), lanes);
-      }
-    });
+void GradientSums(const Norm& arguments, const NormRange& range, double* sums) {
+  ForEachEquation(arguments, range,
+                  [sums](const Norm& norm, auto, auto column, Index first, Index end, Index position) {
+                    Vec sum{}, weighted{};
+                    for (Index element = first; element < end; element += norm.period) {
+                      const Vec centred = column.Centred(element), dz = column.Dz(element, centred);
+                      sum += dz;
+                      weighted = dz != 0 ? Fma(dz, centred, weighted) : weighted;
+                    }
+                    Wide::Of(sum).AddTo(sums + position, column.lanes);
+                    Wide::Of(weighted).AddTo(sums + TableSize(norm) + position, column.lanes);
+                  });
+}
+
+void NormGradient(const Norm& arguments, const NormRange& range) {
+  ForEachEquation(arguments, range, [](const Norm& norm, auto, auto column, Index first, Index end, Index position) {
+    const Vec shift = norm.shift ? LoadFloats(norm.shift + position, column.lanes) : Vec{};
+    const Vec slope = norm.shift ? LoadFloats(norm.slope + position, column.lanes) : Vec{};
+    for (Index element = first; element < end; element += norm.period) {
+      const Vec centred = column.Centred(element), dz = norm.dy ? column.Dz(element, centred) : Vec{};
+      if (norm.dresidual) column.Write(norm.dresidual, element, dz);
+      if (!norm.dx) continue;
+      Vec through_statistics = norm.shift ? Fma(slope, centred, shift) : Vec{};
+      if (norm.mask) through_statistics = LoadFlags(norm.mask + element, column.lanes) ? through_statistics : Vec{};
+      column.Write(norm.dx, element, Fma(dz, column.multiplier, through_statistics));
+    }
   });
 }
 

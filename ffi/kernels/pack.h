@@ -97,7 +97,7 @@ template <class Source, Format kFormat>
   } else if (pack.to_panels) {
     for (Index word = 0; word < words; ++word) {
       ForEachVector(pack.outer, [&](Index outer, auto lanes) {
-        fetch(outer, word + kRowsAhead / kPerWord);
+        if (outer * sizeof(Source) % 64 == 0) fetch(outer, word + kRowsAhead / kPerWord);
         Store(in_panel(outer, word), across(outer, word, lanes));
       });
     }
@@ -136,25 +136,6 @@ void PackWords(const Pack& pack) {
                                        : PackAs<uint8_t, Format::kFlippedBytes>)(pack);
       }
   }
-}
-
-Index CountBits(const uint16_t* masks, Index rows) {
-  Index count = 0, row = 0;
-  for (; row + 4 <= rows; row += 4) count += __builtin_popcountll(Load<uint64_t>(masks + row));
-  for (; row < rows; ++row) count += __builtin_popcount(masks[row]);
-  return count;
-}
-
-const uint16_t* ExpandPanel(const uint16_t* masks, Index rows, const uint16_t* values, const uint16_t* end, float* to) {
-  for (Index row = 0; row < rows; ++row) {
-    for (int column = 0; column < kPanel; column += kLanes, to += kLanes) {
-      const unsigned bits = masks[row] >> column & ((1u << kLanes) - 1);
-      const Vec next = end - values >= kLanes ? LoadFloats(values, Whole{}) : LoadFloats(values, int(end - values));
-      Store(to, Expand(Words(next), bits));
-      values += __builtin_popcount(bits);
-    }
-  }
-  return values;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "kernels/cells.h"
 #include "kernels/dot.h"
 #include "kernels/epilogue.h"
+#include "kernels/expand.h"
 #include "kernels/inner.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
@@ -15,6 +16,7 @@ constexpr Backend kTable = {
     .pack = PackWords,
     .dot_f32 = DotOf<F32Product>,
     .dot_f32_by_bf16 = DotOf<F32ByBf16Product>,
+    .dot_f32_by_plain_bf16 = DotOf<F32ByPlainBf16Product>,
     .inner_f32 = InnerProducts<F32Product>,
     .inner_bf16 = InnerProducts<F32ByBf16Product>,
     .dot_bf16 = nullptr,

@@ -25,14 +25,14 @@ class Tables {
     norm_.run = norm_.runs == 1 ? shape_.size() : block_run;
     norm_.period = std::min(pattern < 256 ? std::lcm(pattern, kPanel) : pattern, norm_.run);
 
-    channel_.reserve(norm_.runs * norm_.period);
+    channel_.resize(norm_.runs * norm_.period);
+    const Index width = shape_.block_channels, repeats = spans_blocks ? shape_.inner : norm_.period / pattern;
+    auto position = channel_.begin();
     for (Index block = 0; block < shape_.channel_blocks; ++block) {
-      const Index repeats = spans_blocks ? shape_.inner : norm_.period / pattern;
-      for (Index repeat = 0; repeat < repeats; ++repeat) {
-        for (Index c = 0; c < shape_.block_channels; ++c) channel_.push_back(block * shape_.block_channels + c);
-      }
+      for (Index repeat = 0; repeat < repeats; ++repeat, position += width)
+        std::iota(position, position + width, block * width);
     }
-    while (Index(channel_.size()) < norm_.runs * norm_.period) channel_.push_back(channel_[channel_.size() - pattern]);
+    for (; position != channel_.end(); ++position) *position = position[-pattern];
 
     if (Index(channel_.size()) == shape_.channels()) return;
     values_.resize(5 * channel_.size());
@@ -79,13 +79,8 @@ class Chunks {
             norm_.signs ? norm_.signs + example * CeilDiv(size_, 8) + column / 8 : nullptr};
   }
 
-  // Each thread starts where it ended the pass before, on what is still in its cache.
-  void ForEachBackwards(Team& team, FunctionRef<void(const Chunk&)> body) const {
-    const Index share = CeilDiv(count(), team.size());
-    team.For(count(), [&](Index index) {
-      const Index first = index / share * share;
-      body((*this)[std::min(count(), first + share) - 1 - (index - first)]);
-    });
+  void ForEach(Team& team, FunctionRef<void(const Chunk&)> body) const {
+    team.For(count(), [&](Index index) { body((*this)[index]); });
   }
 
  private:
@@ -154,9 +149,11 @@ void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, 
       Reduce(team, norm, tables, norm.arrays.mask ? 3 : 2, [&](const Chunks::Chunk& chunk, double* sums) {
         backend.moments(tables.norm(), {chunk.begin, chunk.end(), nullptr}, centre_table.data(), sums);
       });
+  const bool masked = norm.arrays.mask;
   const double all = norm.shape.size() / channels;
   for (Index c = 0; c < channels; ++c) {
-    const double counted = norm.arrays.mask ? totals[2 * channels + c] : all, weight = 1 / std::max(counted, 1.0);
+    const double counted = masked ? totals[2 * channels + c] : all,
+                 weight = masked ? 1 / std::max(counted, 1.0) : 1 / all;
     const double offset = totals[c] * weight;
     mean[c] = centres[c] + offset;
     var[c] = std::max(totals[channels + c] * weight - offset * offset, 0.0);
@@ -167,7 +164,7 @@ void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, 
 void BatchNormalize(const Backend& backend, Team& team, const BatchNorm& norm) {
   if (norm.shape.size() == 0) return;
   const Tables tables(norm);
-  Chunks(norm).ForEachBackwards(team, [&](const Chunks::Chunk& chunk) {
+  Chunks(norm).ForEach(team, [&](const Chunks::Chunk& chunk) {
     backend.normalize(tables.norm(), {chunk.begin, chunk.end(), nullptr});
     if (chunk.signs) backend.pack_signs(norm.arrays.y + chunk.begin, chunk.signs, chunk.rows, chunk.columns);
   });
@@ -190,7 +187,7 @@ void BatchGradientSums(const Backend& backend, Team& team, const BatchNorm& norm
 void BatchGradient(const Backend& backend, Team& team, const BatchNorm& norm) {
   if (norm.shape.size() == 0) return;
   const Tables tables(norm);
-  Chunks(norm).ForEachBackwards(team, [&](const Chunks::Chunk& chunk) {
+  Chunks(norm).ForEach(team, [&](const Chunks::Chunk& chunk) {
     WithSigns(backend, chunk, [&](const NormRange& range) { backend.norm_gradient(tables.norm(), range); });
   });
 }

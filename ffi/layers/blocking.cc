@@ -11,28 +11,39 @@ namespace {
 constexpr Index kWidestTile = 64;
 constexpr double kWorkPerTask = 1e5;  // Multiply-adds that outweigh handing a task to a thread that is waiting for it.
 
-// With this few rows the product is bound by memory, so the right operand is read in the order that it lies in.
 bool Streams(const ProductShape& shape) {
-  return shape.rows <= 12 && shape.right != RightSide::kPanels && !shape.right_runs_along_depth;
+  return shape.rows <= kStreamingRows && shape.right != RightSide::kPanels && !shape.right_runs_along_depth;
 }
 
-// One task for each thread, shaped so that as little as possible is packed or read twice. The depth is never split
-// between threads, so the sums do not depend on their number.
+// Rectangles of the output, shaped so that little is packed or read twice. Where it costs little there are several for
+// each thread, since cores seldom run at one speed. The depth is never split, so sums do not depend on the threads.
 void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
   const double work = (shape.rows + 16.0) * shape.columns * (shape.depth * shape.batch + 8.0);
-  threads = std::clamp<double>(work / kWorkPerTask, 1, threads);
-  // What fetching an element costs, in multiply-adds.
-  const double left_cost = shape.packs_left ? 40 : 12, right_cost = shape.right == RightSide::kPacked ? 40 : 16;
+  const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, 8 * threads);
+  threads = std::min<Index>(threads, most_tasks);
+  // What fetching an element costs, in multiply-adds. The left operand is read again for every block of the right.
+  const double left_cost = 8, right_cost = shape.right == RightSide::kPacked ? 64 : 16;
+  const double straggling = 0.3;  // The share of a task by which the last thread is late.
   double least = std::numeric_limits<double>::infinity();
-  for (Index row_tasks = 1; row_tasks <= threads; ++row_tasks) {
-    const Index rows = CeilDiv(shape.rows, row_tasks);
-    const Index columns = RoundUp(CeilDiv(shape.columns, threads / row_tasks), kPanel);
-    const double cost = double(rows) * columns + left_cost * rows + right_cost * columns;
-    if (cost < least) least = cost, plan.task_rows = rows, plan.task_columns = columns;
+  const auto consider = [&](Index row_tasks, Index column_tasks) {
+    const Index rows = CeilDiv(shape.rows, row_tasks),
+                narrowest = RoundUp(CeilDiv(shape.columns, column_tasks), kPanel);
+    for (const Index columns : {narrowest, std::min(RoundUp(narrowest, kWidestTile), RoundUp(shape.columns, kPanel))}) {
+      const Index rounds = CeilDiv(CeilDiv(shape.rows, rows) * CeilDiv(shape.columns, columns), threads);
+      const double width = columns + (columns % kWidestTile ? 8 : 0);  // A narrow tile is slower.
+      const double task = (rows + right_cost) * width + left_cost * rows * std::max(1.0, width / (2 * kWidestTile));
+      const double cost = (rounds + straggling) * task;
+      if (cost < least) least = cost, plan.task_rows = rows, plan.task_columns = columns;
+    }
+  };
+  plan.task_rows = shape.rows, plan.task_columns = RoundUp(shape.columns, kPanel);
+  // A stream is cut no finer than it must be, to keep its rows long.
+  for (Index tasks = threads; threads > 1 && tasks <= (Streams(shape) ? threads : most_tasks); tasks *= 2) {
+    for (Index few = 1; few * few <= tasks; ++few) consider(few, tasks / few), consider(tasks / few, few);
   }
-  // Smaller tasks bound the buffers for the packed left operand and for sums that await conversion.
-  plan.task_rows = EvenPiece(plan.task_rows, 1024);
-  plan.task_columns = EvenPiece(plan.task_columns, (1 << 20) / plan.task_rows, kPanel);
+  // Smaller tasks bound the buffer for sums that await conversion.
+  plan.task_rows = EvenPiece(plan.task_rows, 2048);
+  plan.task_columns = EvenPiece(plan.task_columns, (1 << 20) / plan.task_rows, kWidestTile);
   // A compressed kernel lies panel by panel.
   if (Streams(shape) && shape.right == RightSide::kExpanded) plan.task_columns = kWidestTile;
   plan.row_tasks = CeilDiv(shape.rows, plan.task_rows);
@@ -49,7 +60,7 @@ void ChooseBlocks(const ProductShape& shape, Index l2_bytes, Plan& plan) {
   if (Streams(shape)) {
     if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.
     deepest = std::max<Index>(elements / plan.task_columns / 16 * 16, 16);
-    if (shape.right == RightSide::kInPlace && plan.task_columns > 2 * kWidestTile) deepest = 16;
+    if (shape.right == RightSide::kInPlace && plan.task_columns > 2 * kWidestTile) deepest = 32;
     plan.block_depth = std::min(depth, deepest);
   }
   plan.block_batch = std::clamp<Index>(deepest / depth, 1, std::max<Index>(shape.batch, 1));

@@ -5,6 +5,9 @@
 
 namespace jax_xsmm {
 
+// With this few rows a product is bound by memory, so the right operand is read in the order that it lies in.
+constexpr Index kStreamingRows = 12;
+
 // Where the product's kernel finds a block of the right operand.
 enum class RightSide {
   kPacked,    // In a buffer that the task packs it into.
@@ -15,7 +18,6 @@ enum class RightSide {
 
 struct ProductShape {
   Index rows, columns, depth, batch;
-  bool packs_left;
   RightSide right;
   bool right_runs_along_depth;
   Index right_element_bytes;  // As the kernel reads them.

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace jax_xsmm {
 
@@ -12,9 +13,9 @@ CompressedKernel::CompressedKernel(const Backend& backend, Team& team, Index row
     : backend_(backend),
       rows_(rows),
       spans_(CeilDiv(rows, kSpan)),
+      count_(count),
       masks_(masks),
       values_(values),
-      end_(values + count),
       starts_((CeilDiv(columns, kPanel) * spans_ + 1) * sizeof(Index), Type::kU8) {
   const Index panels = CeilDiv(columns, kPanel);
   Index* const starts = starts_.as<Index>();
@@ -32,11 +33,22 @@ CompressedKernel::CompressedKernel(const Backend& backend, Team& team, Index row
   }
 }
 
-void CompressedKernel::Expand(Index panel, Index row, Index rows, float* to) const {
+Index CompressedKernel::ValuesBefore(Index panel, Index row) const {
+  const Index span = row / kSpan, rest = row % kSpan, noted = starts_.as<Index>()[panel * spans_ + span];
+  return rest ? noted + backend_.count_bits(masks_ + panel * rows_ + span * kSpan, rest) : noted;
+}
+
+void CompressedKernel::Expand(Index panel, Index row, Index rows, uint16_t* to) const {
   const uint16_t* masks = masks_ + panel * rows_ + row;
-  const Index start =
-      starts_.as<Index>()[panel * spans_ + row / kSpan] + backend_.count_bits(masks - row % kSpan, row % kSpan);
-  backend_.expand(masks, rows, values_ + start, end_, to);
+  const Index first = ValuesBefore(panel, row), end = ValuesBefore(panel, row + rows);
+  // Several panels are read in turns, in pieces too short for the hardware to fetch ahead.
+  constexpr Index kPerLine = 64 / sizeof(uint16_t);
+  for (Index i = 0; i < rows; i += kPerLine) __builtin_prefetch(masks + rows + i);
+  for (Index i = 0; i < end - first; i += kPerLine) __builtin_prefetch(values_ + end + i);
+  if (end + 2 * kPanel <= count_) return backend_.expand(masks, rows, values_ + first, to);
+  std::vector<uint16_t> padded(end - first + 2 * kPanel);
+  std::copy(values_ + first, values_ + end, padded.begin());
+  backend_.expand(masks, rows, padded.data(), to);
 }
 
 void CompressedKernel::PackBlock(const Pack& block, Index outer, Index depth) const {
@@ -51,13 +63,9 @@ void CompressedKernel::PackBlock(const Pack& block, Index outer, Index depth) co
       Pack piece = block;
       piece.to += (transposed ? row : column) / kPanel * block.to_stride +
                   (transposed ? column : row) / per_word * kPanelRowBytes;
-      if (!transposed && per_word == 1) {
-        Expand(panel, first_row + row, height, reinterpret_cast<float*>(piece.to));
-        continue;
-      }
-      alignas(64) float expanded[kSpan * kPanel];
+      alignas(64) uint16_t expanded[kSpan * kPanel];
       Expand(panel, first_row + row, height, expanded);
-      piece.from = {expanded};
+      piece.from = {expanded, Type::kBf16};
       piece.outer = transposed ? height : width;
       piece.depth = transposed ? width : height;
       backend_.pack(piece);

@@ -16,17 +16,20 @@ class CompressedKernel {
   // The kernel as a right operand. Its transpose is one too.
   Operand operand() const { return {{nullptr, Type::kBf16}, 1, kPanel, 0, false, this}; }
 
+  // Writes some rows of a panel, each kPanel wide.
+  void Expand(Index panel, Index row, Index rows, uint16_t* to) const;
+
   // Packs into panels the block of that operand, or of its transpose, that starts at (outer, depth).
   void PackBlock(const Pack& block, Index outer, Index depth) const;
 
  private:
-  static constexpr Index kSpan = 96;  // Rows for which the place of the first value is noted.
+  static constexpr Index kSpan = 192;  // Rows for which the place of the first value is noted.
 
-  void Expand(Index panel, Index row, Index rows, float* to) const;
+  Index ValuesBefore(Index panel, Index row) const;
 
   const Backend& backend_;
-  const Index rows_, spans_;
-  const uint16_t *const masks_, *const values_, *const end_;
+  const Index rows_, spans_, count_;
+  const uint16_t *const masks_, *const values_;
   const Scratch starts_;
 };
 

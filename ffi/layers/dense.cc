@@ -29,7 +29,7 @@ void DenseForward(const Backend& backend, Team& team, const Dense& dense, const 
 
 // Threads take columns, so that each owns its sums.
 void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         float* dbias, Index rows, Index columns) {
+                         double* dbias, Index rows, Index columns) {
   const Index width = RoundUp(CeilDiv(std::max<Index>(columns, 1), team.size()), kPanel);
   team.For(CeilDiv(columns, width), [&](Index piece) {
     const Index column = piece * width;
@@ -55,13 +55,17 @@ class Backward {
         part_rows_(CeilDiv(dense.rows, parts_)),
         chunk_rows_(EvenPiece(part_rows_, ChunkLimit())),
         transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
-        dkernel_(gradients.dkernel, dense.inputs, dense.outputs, parts_, chunk_rows_ == dense.rows),
-        dbias_(gradients.dbias, 1, dense.outputs, parts_) {}
+        narrow_(gradients.dkernel && dense.outputs <= kStreamingRows && dense.rows >= 8 * dense.outputs),
+        narrow_dkernel_(narrow_ * 2 * dense.inputs * dense.outputs),
+        dkernel_(narrow_ ? narrow_dkernel_.pointer() : gradients.dkernel, dense.inputs, dense.outputs, parts_,
+                 chunk_rows_ == dense.rows),
+        dbias_(gradients.dbias, dense.outputs, parts_) {}
 
   void Run(Team& team) const {
     team.Split(parts_, [&](Index part, Team& share) { RunPart(part, share); });
     dkernel_.Finish(backend_, team);
-    dbias_.Finish(backend_, team);
+    if (narrow_) TransposeNarrowGradient();
+    dbias_.Finish();
   }
 
  private:
@@ -75,13 +79,22 @@ class Backward {
     return Weights::FormatFor(backend_, dense_.compute, chunk_rows_);
   }
 
+  void TransposeNarrowGradient() const {
+    const Index inputs = dense_.inputs, outputs = dense_.outputs;
+    float *const from = narrow_dkernel_.as(), *const to = from + inputs * outputs;
+    for (Index output = 0; output < outputs; ++output) {
+      for (Index input = 0; input < inputs; ++input) to[input * outputs + output] = from[output * inputs + input];
+    }
+    backend_.convert({{to}}, {gradients_.dkernel}, 1, inputs * outputs);
+  }
+
   void RunPart(Index part, Team& team) const {
     const Index inputs = dense_.inputs, outputs = dense_.outputs;
     const Index first = std::min(dense_.rows, part * part_rows_), end = std::min(dense_.rows, first + part_rows_);
     const bool makes_dz = dense_.activation != Activation::kNone && (gradients_.dx || dkernel_);
     const Index dz_stride = outputs < kPanel ? outputs : PaddedStride(outputs);
     const Scratch dz_buffer(makes_dz * chunk_rows_ * dz_stride, dense_.compute);
-    float* const dbias = dbias_.ZeroedPart(part);
+    double* const dbias = dbias_.Part(part);
     Index row = first;
     do {  // Even with no rows, which leaves zeros in dkernel.
       const Index rows = std::min(chunk_rows_, end - row);
@@ -109,7 +122,8 @@ class Backward {
                   .b = Operand::ByColumns(dz),
                   .out = dkernel_.Part(part),
                   .start = row == first ? Start::kZero : Start::kAdd};
-        if (outputs == 1) {  // One column lies in memory as one row does, and as a row it needs no transposed x.
+        if (narrow_) {
+          gemm.out.stride = inputs;
           std::swap(gemm.rows, gemm.columns);
           std::swap(gemm.a, gemm.b);
         }
@@ -125,7 +139,11 @@ class Backward {
   const bool small_;
   const Index parts_, part_rows_, chunk_rows_;
   const Weights transposed_;
-  const GradientSum dkernel_, dbias_;
+  // With few outputs, dkernel is summed as its transpose: x is then read where it lies, in whole vectors.
+  const bool narrow_;
+  const Scratch narrow_dkernel_;
+  const GradientSum dkernel_;
+  const BiasSum dbias_;
 };
 
 }  // namespace

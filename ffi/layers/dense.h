@@ -25,6 +25,6 @@ void DenseBackward(const Backend& backend, Team& team, const Dense& dense, const
 
 // dz = dy * derivative(kept), and dbias += its column sums. Either may be absent.
 void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         float* dbias, Index rows, Index columns);
+                         double* dbias, Index rows, Index columns);
 
 }  // namespace jax_xsmm

@@ -39,26 +39,27 @@ class Backward {
         recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1)},
         dkernel_(gradients.dkernel, layer.inputs, width_, batch_.parts()),
         drecurrent_kernel_(gradients.drecurrent_kernel, layer.hidden, width_, batch_.parts()),
-        dbias_(gradients.dbias, 1, width_, batch_.parts()),
-        drecurrent_bias_(gradients.drecurrent_bias, 1, width_, batch_.parts()) {}
+        dbias_(gradients.dbias, width_, batch_.parts()),
+        drecurrent_bias_(gradients.drecurrent_bias, width_, batch_.parts()) {}
 
   void Run(Team& team) const {
     team.Split(batch_.parts(), [&](Index index, Team& share) {
-      Part part{share, index, dbias_.ZeroedPart(index), drecurrent_bias_.ZeroedPart(index)};
+      Part part{share, index};
       batch_.ForEachSequences(index, [&](const Sequences& sequences) { Run(part, sequences); });
       if (part.start == Start::kAdd) return;
-      dkernel_.ZeroedPart(index);
-      drecurrent_kernel_.ZeroedPart(index);
+      dkernel_.Zero(index);
+      drecurrent_kernel_.Zero(index);
     });
-    for (const GradientSum* sum : {&dkernel_, &drecurrent_kernel_, &dbias_, &drecurrent_bias_})
-      sum->Finish(backend_, team);
+    dkernel_.Finish(backend_, team);
+    drecurrent_kernel_.Finish(backend_, team);
+    dbias_.Finish();
+    drecurrent_bias_.Finish();
   }
 
  private:
   struct Part {
     Team& team;
     Index index;
-    float *dbias, *drecurrent_bias;
     Start start = Start::kZero;  // Of its weight gradients.
   };
 
@@ -170,7 +171,8 @@ class Backward {
               .a = Operand::ByRows(buffers.db.From(at.place, at.phase->first_gate * layer_.hidden)),
               .b = recurrent_kernels_[at.phase - phases_.data()].From(0, unit),
               .out = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
-              .start = at.phase->start});
+              .start = at.phase->start,
+              .needed_next = sequences.Records(at.step - 1, units)});
     for (Index row = 0; row < at.rows && ends_step && layer_.resets; ++row) {
       if (sequences.IsCut(row, at.step)) ZeroState(row, buffers.dh, buffers.dc, unit, units);
     }
@@ -208,7 +210,8 @@ class Backward {
       }
     }
     part.start = Start::kAdd;
-    for (const auto& [dz, sums] : {std::pair(buffers.da, part.dbias), std::pair(buffers.db, part.drecurrent_bias)}) {
+    for (const auto& [dz, sums] :
+         {std::pair(buffers.da, dbias_.Part(part.index)), std::pair(buffers.db, drecurrent_bias_.Part(part.index))}) {
       if (sums) BackThroughEpilogue(backend_, part.team, Activation::kNone, dz, {}, {}, sums, chunk.rows(), width_);
     }
   }
@@ -249,7 +252,8 @@ class Backward {
   const std::vector<Phase> phases_;
   const Batch batch_;
   const Weights kernel_, recurrent_kernels_[2];  // Transposed; the latter for each phase.
-  const GradientSum dkernel_, drecurrent_kernel_, dbias_, drecurrent_bias_;
+  const GradientSum dkernel_, drecurrent_kernel_;
+  const BiasSum dbias_, drecurrent_bias_;
 };
 
 }  // namespace

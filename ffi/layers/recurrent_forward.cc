@@ -100,7 +100,7 @@ class Forward {
 
   // out = in @ weights, for a range of units of the phase's gates.
   void Project(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, const Phase& phase, Index unit,
-               Index units, Matrix out) const {
+               Index units, Matrix out, std::span<const char> needed_next = {}) const {
     const Index gates_at_once = units == layer_.hidden ? phase.gates : 1;
     for (Index gate = phase.first_gate; gate < phase.first_gate + phase.gates; gate += gates_at_once) {
       Multiply(backend_, team,
@@ -110,7 +110,8 @@ class Forward {
                 .compute = layer_.compute,
                 .a = Operand::ByRows(in),
                 .b = weights.From(gate, unit),
-                .out = out.From(0, gate * weights.gate_stride() + unit)});
+                .out = out.From(0, gate * weights.gate_stride() + unit),
+                .needed_next = needed_next});
     }
   }
 
@@ -124,7 +125,8 @@ class Forward {
       const Matrix out = &phase == &phases_.back() ? buffers.next_h : buffers.gated_h;
       ForEachUnitRange(team, layer_, rows, [&](Index unit, Index units) {
         Team alone;
-        Project(alone, in, rows, hidden, recurrent_kernel_, phase, unit, units, buffers.b);
+        Project(alone, in, rows, hidden, recurrent_kernel_, phase, unit, units, buffers.b,
+                sequences.Records(step, units));
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index output = sequences.Position(row, step) * hidden + unit;

@@ -18,7 +18,7 @@ Index RecurrentWeights(const Recurrent& layer) { return layer.hidden * ShapeOf(l
 Index ChunkRows(const Recurrent& layer) {
   const Index row_bytes = (layer.inputs + (ShapeOf(layer.cell).gates + 1) * layer.hidden + 1) * kWordBytes;
   const Index weight_bytes = row_bytes * layer.hidden;
-  return weight_bytes > L2Bytes() / 2 ? 512 : std::clamp<Index>(L2Bytes() / 3 / row_bytes, 96, 512);
+  return weight_bytes > 4 * L2Bytes() ? 512 : std::clamp<Index>(L2Bytes() / 3 / row_bytes, 192, 512);
 }
 
 }  // namespace
@@ -52,12 +52,23 @@ Sequences::Chunk Sequences::ChunkOf(Index first_step, Index end_step) const {
 }
 
 void Sequences::ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, Index, Index)> body) const {
-  // Row by row, which reads a batch-major sequence in order.
-  team.For(chunk.Running(0), [&](Index row) {
-    for (Index step = 0; step < chunk.steps() && row < chunk.Running(step); ++step) {
-      body(row, chunk.first_step + step, chunk.starts[step] + row);
-    }
-  });
+  // In the order that the sequences lie in memory.
+  const auto visit = [&](Index row, Index step) { body(row, chunk.first_step + step, chunk.starts[step] + row); };
+  if (layer_.time_major) {
+    team.For(chunk.steps(), [&](Index step) {
+      for (Index row = 0; row < chunk.Running(step); ++row) visit(row, step);
+    });
+  } else {
+    team.For(chunk.Running(0), [&](Index row) {
+      for (Index step = 0; step < chunk.steps() && row < chunk.Running(step); ++step) visit(row, step);
+    });
+  }
+}
+
+std::span<const char> Sequences::Records(Index step, Index units) const {
+  if (!layer_.record || layer_.lengths || units < layer_.hidden || step < 0) return {};
+  return {reinterpret_cast<const char*>(Record(0, step)),
+          size_t(count() * ShapeOf(layer_.cell).slots * units * kWordBytes)};
 }
 
 void Sequences::ZeroPadding(Pointer sequence, Index width) const {
@@ -92,17 +103,20 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : laye
   if (layer.lengths) std::stable_sort(rows_.begin(), rows_.end(), [](auto a, auto b) { return a.length > b.length; });
 
   const Index element_bytes = layer.compute == Type::kBf16 && backend.dot_bf16 ? 2 : 4;
-  const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes() * 2 / 3);
+  const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
   parts_ = std::clamp<Index>(threads / caches, 1, std::max<Index>(layer.rows / 2, 1));
   format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, parts_));
 }
 
-// Parts take rows in turn, so that each gets its share of the long ones.
+// Sorted rows are dealt out in turn, so that each part gets its share of the long ones. Others stay with their
+// neighbours.
 void Batch::ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const {
   const Index count = CeilDiv(layer_.rows - part, parts_), together = EvenPiece(count, kRowsTogether);
+  const Index start = layer_.lengths ? part : layer_.rows / parts_ * part + std::min(part, layer_.rows % parts_);
   for (Index first = 0; first < count; first += together) {
     std::vector<Sequences::Row> rows(std::min(together, count - first));
-    for (size_t row = 0; row < rows.size(); ++row) rows[row] = rows_[(first + row) * parts_ + part];
+    for (size_t row = 0; row < rows.size(); ++row)
+      rows[row] = rows_[start + (first + row) * (layer_.lengths ? parts_ : 1)];
     body(Sequences(layer_, std::move(rows)));
   }
 }

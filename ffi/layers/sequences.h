@@ -2,6 +2,7 @@
 // and threads.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "layers/recurrent.h"
@@ -41,6 +42,8 @@ class Sequences {
     const Index size = ShapeOf(layer_.cell).slots * layer_.hidden;
     return layer_.record + (step * layer_.rows + rows_[row].index) * size;
   }
+  // The records of a step, to be fetched in advance; empty unless this many units of these rows are one range.
+  std::span<const char> Records(Index step, Index units) const;
   // Whether the state is zeroed before this step. In reverse, a reset acts after its own.
   bool IsCut(Index row, Index step) const {
     if (!layer_.resets) return false;

@@ -65,11 +65,8 @@ Matrix GradientSum::Part(Index part) const {
           columns_};
 }
 
-float* GradientSum::ZeroedPart(Index part) const {
-  if (!out_) return nullptr;
-  float* sums = Part(part).origin.as<float>();
-  std::fill_n(sums, size_, 0);
-  return sums;
+void GradientSum::Zero(Index part) const {
+  if (out_) std::fill_n(Part(part).origin.as<float>(), size_, 0);
 }
 
 void GradientSum::Finish(const Backend& backend, Team& team) const {
@@ -83,6 +80,20 @@ void GradientSum::Finish(const Backend& backend, Team& team) const {
     }
     if (!first_is_out_) backend.convert(total, {out_ + first}, 1, count);
   });
+}
+
+BiasSum::BiasSum(Pointer out, Index size, Index parts)
+    : out_(out.as<float>()),
+      size_(size),
+      parts_(parts),
+      sums_(out ? parts * RoundUp(size, kPanel) * sizeof(double) : 0, Type::kU8) {
+  std::fill(Part(0), Part(parts), 0);
+}
+
+void BiasSum::Finish() const {
+  if (!out_) return;
+  for (Index part = 1; part < parts_; ++part) std::transform(Part(0), Part(1), Part(part), Part(0), std::plus());
+  std::copy_n(Part(0), size_, out_);
 }
 
 }  // namespace jax_xsmm

@@ -43,8 +43,7 @@ class GradientSum {
 
   explicit operator bool() const { return bool(out_); }
   Matrix Part(Index part) const;
-  // The part as zeros to add to, or null if the gradient is absent.
-  float* ZeroedPart(Index part) const;
+  void Zero(Index part) const;
   // Adds up the parts, all of which must have been written.
   void Finish(const Backend& backend, Team& team) const;
 
@@ -52,6 +51,21 @@ class GradientSum {
   const Pointer out_;
   const Index size_, columns_, parts_;
   const bool first_is_out_;
+  const Scratch sums_;
+};
+
+// The same for a bias. Its sums take one row at a time, and in float32 would lose digits over a large batch.
+class BiasSum {
+ public:
+  BiasSum(Pointer out, Index size, Index parts);
+
+  // Zeros to add to, or null if the gradient is absent.
+  double* Part(Index part) const { return out_ ? sums_.as<double>() + part * RoundUp(size_, kPanel) : nullptr; }
+  void Finish() const;
+
+ private:
+  float* const out_;
+  const Index size_, parts_;
   const Scratch sums_;
 };
 

@@ -14,8 +14,9 @@ class NormCall {
   Array Full(std::string_view name, Types types, bool required = true) {
     return call_.Operand(name, types, {examples_, outer_, blocks_, inner_, channels_}, required);
   }
+  Array LikeX(std::string_view name, bool required = true) { return Full(name, {x_.type()}, required); }
   Array FullResult(std::string_view name, bool required = true) {
-    return call_.Result(name, kFloats, {examples_, outer_, blocks_, inner_, channels_}, required);
+    return call_.Result(name, {x_.type()}, {examples_, outer_, blocks_, inner_, channels_}, required);
   }
   Array PerChannel(std::string_view name, bool required = true) {
     return call_.Operand(name, kFloat32, {blocks_, channels_}, required);
@@ -28,7 +29,7 @@ class NormCall {
   void TakeNormalization(bool signs_are_result) {
     activation_ = ActivationOf(call_);
     mean_ = PerChannel("mean"), multiplier_ = PerChannel("multiplier"), bias_ = PerChannel("bias");
-    residual_ = Full("residual", kFloats, kOptional);
+    residual_ = LikeX("residual", kOptional);
     if (activation_ != Activation::kRelu) return;
     const Size bytes(CeilDiv(shape().example_size(), 8));
     signs_ = signs_are_result ? call_.Result("signs", {Type::kU8}, {examples_, bytes}, kOptional)
@@ -84,7 +85,7 @@ void HandleBatchNormalize(Call& call) {
 void HandleBatchGradientSums(Call& call) {
   NormCall pass(call);
   pass.TakeNormalization(false);
-  const Array dy = pass.Full("dy", kFloats);
+  const Array dy = pass.LikeX("dy");
   const Array plain = pass.PerChannelResult("plain"), weighted = pass.PerChannelResult("weighted");
   pass.ForEachGroup([&](Index group, const Backend& backend, Team& team, BatchNorm& norm) {
     norm.arrays.dy = dy[group];
@@ -96,7 +97,7 @@ void HandleBatchGradient(Call& call) {
   NormCall pass(call);
   pass.TakeNormalization(false);
   pass.TakeMask();
-  const Array dy = pass.Full("dy", kFloats, kOptional);
+  const Array dy = pass.LikeX("dy", kOptional);
   const Array shift = pass.PerChannel("shift", kOptional), slope = pass.PerChannel("slope", bool(shift));
   const Array dx = pass.FullResult("dx", kOptional), dresidual = pass.FullResult("dresidual", kOptional);
   pass.ForEachGroup([&](Index group, const Backend& backend, Team& team, BatchNorm& norm) {

@@ -38,8 +38,8 @@ struct RecurrentCall {
     return call.Result(name, kFloats, {major, minor, features}, required);
   }
 
-  // Small layers are bound by their cells and by each step's latency, and count as a little larger.
-  double Work() const { return (steps + 8.0) * (rows + 2.0) * width * (inputs + hidden + 64.0); }
+  // A step also reads the weights, which takes as long as a few rows do, and runs the cells.
+  double Work() const { return steps * (rows + 4.0) * width * (inputs + hidden + 64.0); }
 
   Recurrent Layer(Index group) const {
     return {cell,

@@ -25,9 +25,9 @@ class NormCase {
         multiplier_(random.Floats(channels_)),
         bias_(random.Floats(channels_)),
         slope_(random.Floats(channels_)),
-        dy_(random.Floats(size_, random.FloatType())),
+        dy_(random.Floats(size_, x_.type)),
         shift_(random.Maybe(random.Floats(channels_))),
-        residual_(random.Maybe(random.Floats(size_, random.FloatType()))),
+        residual_(random.Maybe(random.Floats(size_, x_.type))),
         mask_(random.Coin() ? std::optional(random.Integers(size_, Type::kBool, 0, 1)) : std::nullopt) {
     ComputeStatistics();
     ComputePasses();

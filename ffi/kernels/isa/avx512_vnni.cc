@@ -16,6 +16,20 @@ struct ByteProduct : IntegerProduct {
 
 }  // namespace
 
+// Two rows at a time, for the CPUs of this backend that have VBMI2: all but Cascade Lake and Cooper Lake.
+[[gnu::target("avx512vbmi2")]] void Vbmi2Expand(const uint16_t* masks, Index rows, const uint16_t* values,
+                                                uint16_t* to) {
+#pragma GCC unroll 4
+  for (const uint16_t* end = masks + rows / 2 * 2; masks != end; masks += 2, to += 2 * kPanel) {
+    const uint32_t bits = Load<uint32_t>(masks);
+    __m512i next = Load<__m512i>(values);
+    asm("" : "+v"(next));  // Zen 4 is very slow to expand from memory.
+    Store(to, _mm512_maskz_expand_epi16(bits, next));
+    values += __builtin_popcountll(bits);
+  }
+  if (rows % 2) Store(to, _mm256_maskz_expand_epi16(*masks, Load<__m256i>(values)));
+}
+
 void VnniUnsignedBySigned(const Dot& dot) { DotOf<ByteProduct<true>>(dot); }
 void VnniSignedByUnsigned(const Dot& dot) { DotOf<ByteProduct<false>>(dot); }
 

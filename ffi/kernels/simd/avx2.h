@@ -62,12 +62,8 @@ inline float SumOfLanes(Vec x) {
 inline unsigned PositiveBits(Vec x) { return _mm256_movemask_ps(__m256(x > 0)); }
 inline Words MultiplyPairs(Words a, Words b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
-inline Words Expand(Words values, unsigned bits) {
-  // With one byte per lane, a multiplication gives the running count of bits.
-  constexpr uint64_t kOnes = 0x0101010101010101;
-  const uint64_t set = _pdep_u64(bits, kOnes);
-  const Words spread = Words(_mm256_permutevar8x32_epi32(__m256i(values), __m256i(Widen(Bytes(set * kOnes - set)))));
-  return spread & -Widen(Bytes(set));
+inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {
+  return SixteenBytes(_mm_shuffle_epi8(__m128i(bytes), __m128i(indices)));
 }
 
 inline void Transpose(Words (&rows)[kLanes]) {

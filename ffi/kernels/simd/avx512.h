@@ -69,7 +69,9 @@ inline Doubles HighDoubles(Vec x) { return _mm512_cvtps_pd(_mm512_extractf32x8_p
 inline float SumOfLanes(Vec x) { return _mm512_reduce_add_ps(x); }
 inline unsigned PositiveBits(Vec x) { return _mm512_cmp_ps_mask(x, Vec{}, _CMP_GT_OQ); }
 inline Words MultiplyPairs(Words a, Words b) { return Words(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
-inline Words Expand(Words values, unsigned bits) { return Words(_mm512_maskz_expand_epi32(bits, __m512i(values))); }
+inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {
+  return SixteenBytes(_mm_shuffle_epi8(__m128i(bytes), __m128i(indices)));
+}
 
 inline void Transpose(Words (&rows)[kLanes]) {
   __m512i a[16], b[16];

@@ -57,12 +57,15 @@ inline Words MultiplyPairs(Words a, Words b) {
   return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16));
 }
 
-inline Words Expand(Words values, unsigned bits) {
-  Words expanded{};
-  for (int lane = 0, next = 0; lane < kLanes; ++lane) {
-    if (bits >> lane & 1) expanded[lane] = values[next++];
-  }
-  return expanded;
+// An index of 0x80 gives zero.
+inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {
+#ifdef __aarch64__
+  return vqtbl1q_u8(bytes, indices);
+#else
+  SixteenBytes shuffled{};
+  for (int i = 0; i < 16; ++i) shuffled[i] = indices[i] < 16 ? bytes[indices[i] % 16] : 0;
+  return shuffled;
+#endif
 }
 
 inline void Transpose(Words (&rows)[kLanes]) {

@@ -100,8 +100,11 @@ template <class Product, int kRows, int kVectors, class Lanes>
         multiply_word(), multiply_word(), multiply_word(), multiply_word();
       }
     }
-    for (const Index to_ahead = ahead ? ahead - b : 0; a != a_end; multiply_word())
+    const Index to_ahead = ahead ? ahead - b : 8 * b_word;
+    while (a != a_end) {
       __builtin_prefetch(b + to_ahead, 0, 2);
+      multiply_word();
+    }
   } while (++entry < dot.batch);
 
   const bool add = dot.start == Start::kAdd;

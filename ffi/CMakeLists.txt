@@ -3,7 +3,7 @@ add_library(layers STATIC
   base/cpu.cc base/scratch.cc base/team.cc
   kernels/backend.cc
   layers/batch_norm.cc layers/blocking.cc layers/brgemm.cc layers/compressed_kernel.cc layers/dense.cc layers/gemm.cc
-  layers/recurrent_backward.cc layers/recurrent_forward.cc layers/sequences.cc layers/weights.cc)
+  layers/gradient_sums.cc layers/recurrent_backward.cc layers/recurrent_forward.cc layers/sequences.cc layers/weights.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)
 # Kernels say where they fuse a multiply-add, so that a value recomputed in the backward pass has the same bits.

@@ -348,3 +348,9 @@ def test_the_bias_gradient_keeps_its_digits_over_a_million_rows(backend):
     x, kernel = jnp.zeros((2**20, 2)), jnp.zeros((2, 3))
     gradient = run_native(jax.grad(lambda bias: 0.1 * jx.dense(x, kernel, bias).sum()), jnp.zeros(3))
     assert_close(gradient, np.full(3, 0.1 * 2**20), 2e-5)
+
+
+def test_a_narrow_kernel_gradient_keeps_its_digits_over_many_rows(backend):
+    x = jnp.full((2**17, 272), 0.1)
+    gradient = run_native(jax.grad(lambda kernel, x: jx.dense(x, kernel).sum()), jnp.zeros((272, 12)), x)
+    assert_close(gradient, np.full((272, 12), 0.1 * 2**17), 1e-5)

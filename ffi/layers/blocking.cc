@@ -16,7 +16,7 @@ bool Streams(const ProductShape& shape) {
 }
 
 // Rectangles of the output, shaped so that little is packed or read twice. Where it costs little there are several for
-// each thread, since cores seldom run at one speed. The depth is never split, so sums do not depend on the threads.
+// each thread, since cores seldom run at one speed. The depth is never split between threads.
 void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
   const double work = (shape.rows + 16.0) * shape.columns * (shape.depth * shape.batch + 8.0);
   const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, 8 * threads);

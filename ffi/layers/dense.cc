@@ -4,6 +4,7 @@
 
 #include "layers/blocking.h"
 #include "layers/gemm.h"
+#include "layers/gradient_sums.h"
 #include "layers/weights.h"
 
 namespace jax_xsmm {
@@ -79,6 +80,22 @@ class Backward {
     return Weights::FormatFor(backend_, dense_.compute, chunk_rows_);
   }
 
+  void AddKernelGradient(Team& team, Matrix x, Matrix dz, Index rows, Index part, bool first) const {
+    const Index inputs = dense_.inputs, outputs = dense_.outputs;
+    const Operand left = Operand::ByColumns(x), right = Operand::ByColumns(dz);
+    const Matrix total = dkernel_.Part(part);
+    if (!narrow_) {
+      return Multiply(
+          backend_, team,
+          {inputs, outputs, rows, 1, dense_.compute, left, right, total, first ? Start::kZero : Start::kAdd});
+    }
+    // A product of few rows adds to its output every few steps of depth, so the running total is kept out of it.
+    const Scratch chunk(first ? 0 : inputs * outputs);
+    const Matrix sums{first ? total.origin : chunk.pointer(), inputs};
+    Multiply(backend_, team, {outputs, inputs, rows, 1, dense_.compute, right, left, sums});
+    if (!first) backend_.combine(BinaryOp::kAdd, total, 1, sums, 1, 1, inputs * outputs);
+  }
+
   void TransposeNarrowGradient() const {
     const Index inputs = dense_.inputs, outputs = dense_.outputs;
     float *const from = narrow_dkernel_.as(), *const to = from + inputs * outputs;
@@ -113,22 +130,7 @@ class Backward {
                   .b = transposed_.From(0, 0),
                   .out = {gradients_.dx + row * inputs, inputs}});
       }
-      if (dkernel_) {
-        Gemm gemm{.rows = inputs,
-                  .columns = outputs,
-                  .depth = rows,
-                  .compute = dense_.compute,
-                  .a = Operand::ByColumns({dense_.x + row * inputs, inputs}),
-                  .b = Operand::ByColumns(dz),
-                  .out = dkernel_.Part(part),
-                  .start = row == first ? Start::kZero : Start::kAdd};
-        if (narrow_) {
-          gemm.out.stride = inputs;
-          std::swap(gemm.rows, gemm.columns);
-          std::swap(gemm.a, gemm.b);
-        }
-        Multiply(backend_, team, gemm);
-      }
+      if (dkernel_) AddKernelGradient(team, {dense_.x + row * inputs, inputs}, dz, rows, part, row == first);
       row += rows;
     } while (row < end);
   }

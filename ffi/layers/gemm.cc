@@ -12,7 +12,8 @@ namespace {
 
 constexpr Index kFew = 4;                  // Rows or columns for which inner products beat tiles.
 constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on several threads.
-constexpr Index kLongSum = 4096;           // Beyond this depth, blocks are summed apart to limit rounding.
+constexpr Index kMostSharedBytes = 64 << 20;
+constexpr Index kLongSum = 4096;  // Beyond this depth, blocks are summed apart to limit rounding.
 
 // A kernel and the formats that it reads.
 struct Engine {
@@ -67,7 +68,8 @@ class Product {
                            engine_.inner || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
                            engine_.reads_plain_b ? 2 : kWordBytes / ElementsPerWord(engine_.b)},
                           threads, L2Bytes())),
-        shares_a_(packs_a_ && gemm.columns > plan_.block_columns),
+        shares_a_(packs_a_ && gemm.columns > plan_.block_columns &&
+                  gemm.batch * rows * RowBytes(engine_.a, gemm.depth) <= kMostSharedBytes),
         a_row_(RowBytes(engine_.a, shares_a_ ? gemm.depth : plan_.block_depth)),
         shared_a_(shares_a_ * gemm.batch * rows * a_row_, Type::kU8) {}
 

@@ -4,6 +4,7 @@
 #include "layers/blocking.h"
 #include "layers/dense.h"
 #include "layers/gemm.h"
+#include "layers/gradient_sums.h"
 #include "layers/sequences.h"
 #include "layers/weights.h"
 

@@ -29,7 +29,7 @@ void CheckBalance(const ProductShape& shape, int threads, Index l2_bytes) {
   const Index tasks = plan.row_tasks * plan.column_tasks;
   std::vector<Index> outputs(threads);
   for (Index task = 0; task < tasks; ++task) {
-    const Index row = task / plan.column_tasks * plan.task_rows, column = task % plan.column_tasks * plan.task_columns;
+    const Index row = task % plan.row_tasks * plan.task_rows, column = task / plan.row_tasks * plan.task_columns;
     outputs[task * threads / tasks] +=
         std::min(plan.task_rows, shape.rows - row) * std::min(plan.task_columns, shape.columns - column);
   }
@@ -48,9 +48,9 @@ void TestBlocking(const Scope&) {
     for (const Index l2_bytes : {512 << 10, 1 << 20, 2 << 20}) {
       for (const RightSide right : {RightSide::kPacked, RightSide::kPanels}) {
         for (const Index bytes : {4, 2}) {
-          CheckBalance({rows, outputs, inputs, 1, bytes == 2, right, false, bytes}, 64, l2_bytes);  // y
-          CheckBalance({rows, inputs, outputs, 1, bytes == 2, right, true, bytes}, 64, l2_bytes);   // dx
-          CheckBalance({inputs, outputs, rows, 1, true, right, false, bytes}, 64, l2_bytes);        // dkernel
+          CheckBalance({rows, outputs, inputs, 1, right, false, bytes}, 64, l2_bytes);  // y
+          CheckBalance({rows, inputs, outputs, 1, right, true, bytes}, 64, l2_bytes);   // dx
+          CheckBalance({inputs, outputs, rows, 1, right, false, bytes}, 64, l2_bytes);  // dkernel
         }
       }
     }
@@ -58,10 +58,13 @@ void TestBlocking(const Scope&) {
   Random random(0);
   for (int i = 0; i < 20000; ++i) {
     const auto size = [&] { return 1 + random.Below(random.Pick({20, 300, 5000, 3000000})); };
-    const ProductShape shape{size(),        size(),
-                             size() - 1,    random.Pick({0, 1, 1, 7, 500}),
-                             random.Coin(), RightSide(random.Below(4)),
-                             random.Coin(), random.Pick({1, 2, 4})};
+    const ProductShape shape{size(),
+                             size(),
+                             size() - 1,
+                             random.Pick({0, 1, 1, 7, 500}),
+                             RightSide(random.Below(4)),
+                             random.Coin(),
+                             random.Pick({1, 2, 4})};
     const int threads = random.Pick({1, 2, 3, 7, 64, 192});
     CheckedPlan(shape, threads, random.Pick({256 << 10, 1280 << 10, 4 << 20}));
   }

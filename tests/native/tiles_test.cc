@@ -68,7 +68,7 @@ void CheckDot(const Kernel& kernel, Shape shape, Start start, Edge edge, Random&
               .c = sums.as<char>(),
               .c_row = c_row * kWordBytes,
               .start = start,
-              .next_b = nullptr});
+              .ahead = {}});
   ExpectClose("c", sums, expected, floats ? 2e-6 : 0);
   memory.CheckSentinels();
 }

@@ -41,6 +41,11 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: 
     return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
 
 
+def _row_major(shape: Shape, groups: int) -> list[int]:
+    """The axes, innermost first. Group axes of size 1 go last, as XLA puts them: jaxlib 0.10 copies to move them."""
+    return sorted(reversed(range(len(shape))), key=lambda axis: bool(axis < groups and shape[axis] == 1))
+
+
 def _lower(ctx: Any, *operands: Any, target: str, attributes: tuple[Any, ...], batch_axes: int, **_: Any) -> Any:
     extra = None
     if batch_axes:
@@ -49,7 +54,9 @@ def _lower(ctx: Any, *operands: Any, target: str, attributes: tuple[Any, ...], b
             "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out, batch_axes)),
         }
     typed = {name: _typed(value) for name, value in attributes}
-    return jax.ffi.ffi_lowering(TARGET_PREFIX + target, extra_attributes=extra)(ctx, *operands, **typed)
+    layouts = [_row_major(aval.shape, typed["groups"]) for aval in ctx.avals_in]
+    lowering = jax.ffi.ffi_lowering(TARGET_PREFIX + target, operand_layouts=layouts, extra_attributes=extra)
+    return lowering(ctx, *operands, **typed)
 
 
 def _typed(value: Any) -> Any:

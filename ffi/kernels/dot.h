@@ -96,9 +96,8 @@ template <class Product, int kRows, int kVectors, class Lanes>
     const char* const a_end = a + words * Product::kSteps * kWordBytes;
     // The usual tile, with nothing to fetch, spends as few instructions as it can on the loop itself.
     if constexpr (kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1) {
-      for (const char* end = a + (ahead ? 0 : words / 4 * 4 * kWordBytes); a != end;) {
-        multiply_word(), multiply_word(), multiply_word(), multiply_word();
-      }
+      const char* const end = a + (ahead ? 0 : words / 4 * 4 * kWordBytes);
+      while (a != end) multiply_word(), multiply_word(), multiply_word(), multiply_word();
     }
     const Index to_ahead = ahead ? ahead - b : 8 * b_word;
     while (a != a_end) {

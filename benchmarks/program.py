@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from benchmarks.inputs import Arrays
 ROUND_SECONDS = 0.04
 FEWEST_CALLS = 3
 SLOW_ROUND_SECONDS = 0.3  # A round this long ends with however few calls: each has averaged out its own noise.
+MEAN_SECONDS = 0.5  # Several periods of a CPU quota, and many time slices.
 
 
 class Memory(NamedTuple):
@@ -42,6 +44,21 @@ class Program:
             times.append(time.perf_counter() - start)
             total += times[-1]
         return statistics.median(times)
+
+    def mean_seconds(self, callers: int = 1) -> float:
+        """One round's time over its calls, which this many threads make at once."""
+        start = time.perf_counter()
+
+        def count_calls(_: int) -> int:
+            calls = 0
+            while calls == 0 or time.perf_counter() - start < MEAN_SECONDS:
+                self.run()
+                calls += 1
+            return calls
+
+        with ThreadPoolExecutor(callers) as threads:
+            calls = sum(threads.map(count_calls, range(callers)))
+        return (time.perf_counter() - start) / calls
 
     def peak_memory(self) -> Memory:
         """Only meaningful in a fresh process, before the first run: later, allocators reuse what they hold."""

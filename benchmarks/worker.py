@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,9 +27,11 @@ class ContenderError(Exception):
 class Worker:
     """Starts on the first request, and again after a crash. Requests block, so workers take turns."""
 
-    def __init__(self, contender: str, python: str = sys.executable, **environment: str) -> None:
+    def __init__(
+        self, contender: str, python: str = sys.executable, launcher: Sequence[str] = (), **environment: str
+    ) -> None:
         self.contender = contender
-        self._python = python
+        self._python = [*launcher, python]
         self._environment = environment
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -72,7 +75,7 @@ class Worker:
         self._socket.settimeout(TIMEOUT_SECONDS)
         with far_end:
             self._process = subprocess.Popen(
-                [self._python, "-m", "benchmarks.worker", self.contender, str(far_end.fileno())],
+                [*self._python, "-m", "benchmarks.worker", self.contender, str(far_end.fileno())],
                 cwd=Path(__file__).parent.parent,
                 env=os.environ | {"JAX_PLATFORMS": "cpu"} | self._environment,
                 pass_fds=[far_end.fileno()],
@@ -103,7 +106,7 @@ def serve(contender: str, connection: socket.socket) -> None:
         except Exception as error:  # noqa: BLE001 (whatever a contender raises is a result)
             traceback.print_exc()
             reply = False, f"raised {type(error).__name__}: {error}".splitlines()[0]
-        if request == "median_seconds":
+        if request.endswith("_seconds"):
             _wait_until_idle()
         connection.sendall(pickle.dumps(reply, protocol=5))
 

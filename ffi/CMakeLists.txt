@@ -1,6 +1,6 @@
 # The layers and their kernels. They need neither Python nor XLA, so the native tests link them too.
 add_library(layers STATIC
-  base/cpu.cc base/scratch.cc base/team.cc
+  base/cores.cc base/cpu.cc base/scratch.cc base/team.cc
   kernels/backend.cc
   layers/batch_norm.cc layers/blocking.cc layers/brgemm.cc layers/compressed_kernel.cc layers/dense.cc layers/gemm.cc
   layers/gradient_sums.cc layers/recurrent_backward.cc layers/recurrent_forward.cc layers/sequences.cc layers/weights.cc)

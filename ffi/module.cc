@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cores.h"
 #include "kernels/backend.h"
 #include "xla/targets.h"
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -125,16 +126,29 @@ def test_import_works_after_the_backend_has_started():
     assert output_of(program) == ["27.0"]
 
 
+MANY_CALLERS = """
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np, jax_xsmm as jx
+    x, kernel = np.ones((8, 5, 300), np.float32), np.eye(300, dtype=np.float32)
+    last = lambda _: np.asarray(jx.rnn(x, kernel, kernel, activation="relu")[1]).mean()
+    print(jx.cpu_info().threads, *set(ThreadPoolExecutor(8).map(last, range(32))))
+"""
+
+
 @linux_only
 def test_one_core_gets_one_thread_and_serves_many_callers():
-    program = """
-        from concurrent.futures import ThreadPoolExecutor
-        import numpy as np, jax_xsmm as jx
-        x, kernel = np.ones((8, 5, 300), np.float32), np.eye(300, dtype=np.float32)
-        last = lambda _: np.asarray(jx.rnn(x, kernel, kernel, activation="relu")[1]).mean()
-        print(jx.cpu_info().threads, *set(ThreadPoolExecutor(8).map(last, range(32))))
-    """
-    assert output_of(program, launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))]) == ["1", "5.0"]
+    assert output_of(MANY_CALLERS, launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))]) == ["1", "5.0"]
+
+
+@pytest.mark.slow
+def test_a_quota_of_one_core_gets_one_thread_and_serves_many_callers(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    from benchmarks.quota import may_set_quota, quota_of_one_core
+
+    if not may_set_quota():
+        pytest.skip("needs the right to make a control group")
+    with quota_of_one_core() as launcher:
+        assert output_of(MANY_CALLERS, launcher=launcher) == ["1", "5.0"]
 
 
 def test_the_module_prints_the_versions_and_the_settings():

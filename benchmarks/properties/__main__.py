@@ -11,6 +11,7 @@ from benchmarks.cases import GATES, Case, Shape
 from benchmarks.contenders import ours, stock_flax
 from benchmarks.options import make_parser
 from benchmarks.properties.comparison import Comparison
+from benchmarks.properties.crowding import busy_cores, many_callers, one_core
 from benchmarks.properties.layouts import kernel_layouts, uncached_case
 from benchmarks.properties.modules import module_overhead
 from benchmarks.properties.scaling import growth, two_threads
@@ -29,6 +30,14 @@ def _every_cell(shape: Shape, mode: str = "step") -> list[Case]:
     return [case for kind in GATES for case in _both_types(kind, shape, mode)]
 
 
+# In the LSTM with few rows, threads meet after every step.
+CROWDED = [
+    Case("dense", (256, 512, 512)),
+    Case("batch_norm", (32, 14, 14, 256)),
+    Case("lstm", (100, 32, 128, 128)),
+    Case("lstm", (100, 2, 512, 512)),
+]
+
 CLAIMS: dict[Claim, list[Case]] = {
     half_padded: _every_cell((100, 32, 128, 128)),
     single_steps: _every_cell((100, 1, 128, 128), "forward") + _every_cell((100, 16, 128, 128), "forward"),
@@ -39,6 +48,7 @@ CLAIMS: dict[Claim, list[Case]] = {
         Case("lstm", (25, 32, 512, 512)),
         Case("gru", (50, 64, 256, 256)),
     ],
+    **dict.fromkeys([many_callers, one_core, busy_cores], CROWDED),
     module_overhead: [
         *_both_types("dense", (256, 512, 512)),
         *_both_types("batch_norm", (32, 14, 14, 256)),

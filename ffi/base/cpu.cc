@@ -3,12 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <string>
-#include <thread>
 
 #ifdef __linux__
-#include <sched.h>
 #include <sys/syscall.h>
 #endif
 #ifdef __x86_64__
@@ -46,34 +42,6 @@ Isa DetectIsa() {
 Isa DetectIsa() { return Isa::kPortable; }
 #endif
 
-// Cores' worth of time that the control groups above this process allow, or `cores` if that is less.
-int WithinQuota(int cores) {
-  const auto limit = [&](std::istream&& quota_file, std::istream&& period_file) {
-    Index quota, period;  // An unlimited quota reads "max" or -1.
-    if (quota_file >> quota && quota > 0 && (quota_file >> period || period_file >> period) && period > 0) {
-      cores = std::min<Index>(cores, CeilDiv(quota, period));
-    }
-  };
-  const std::string root = "/sys/fs/cgroup";
-  limit(std::ifstream(root + "/cpu/cpu.cfs_quota_us"), std::ifstream(root + "/cpu/cpu.cfs_period_us"));
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (line.rfind("0::", 0) != 0) continue;
-    for (std::string path = line.substr(3) + "/"; !path.empty();) {
-      path.erase(path.rfind('/') == std::string::npos ? 0 : path.rfind('/'));
-      limit(std::ifstream(root + path + "/cpu.max"), std::ifstream());
-    }
-  }
-  return cores;
-}
-
-int AllowedCores() {
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return std::max(1u, std::thread::hardware_concurrency());
-}
-
 }  // namespace
 
 Isa WidestIsa() {
@@ -98,11 +66,6 @@ Index L2Bytes() {
     return reported > 0 ? std::clamp<Index>(reported, 256 << 10, 4 << 20) : 1 << 20;  // Arm reports none.
   }();
   return bytes;
-}
-
-int UsableCores() {
-  static const int cores = WithinQuota(AllowedCores());
-  return cores;
 }
 
 }  // namespace jax_xsmm

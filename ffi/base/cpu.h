@@ -1,4 +1,4 @@
-// What this CPU and the operating system offer.
+// This CPU's instruction sets and cache.
 #pragma once
 
 #include "base/types.h"
@@ -16,8 +16,5 @@ bool HasFastBf16();
 
 // Bytes of one core's second-level cache.
 Index L2Bytes();
-
-// The cores that this process may keep busy, given its affinity and its CPU quota.
-int UsableCores();
 
 }  // namespace jax_xsmm

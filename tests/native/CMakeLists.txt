@@ -7,7 +7,8 @@ add_subdirectory(../../ffi ffi)
 
 add_executable(native_tests
   main.cc buffer.cc harness.cc
-  batch_norm_test.cc blocking_test.cc brgemm_test.cc dense_test.cc recurrent_oracle.cc recurrent_test.cc team_test.cc)
+  batch_norm_test.cc blocking_test.cc brgemm_test.cc cores_test.cc dense_test.cc
+  recurrent_oracle.cc recurrent_test.cc team_test.cc)
 target_link_libraries(native_tests PRIVATE layers Threads::Threads)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

@@ -89,6 +89,7 @@ Values MatrixProduct(const Values& left, const Values& right, Index rows, Index 
 void TestBatchNorm(const Scope& scope);
 void TestBlocking(const Scope& scope);
 void TestBrgemm(const Scope& scope);
+void TestCores(const Scope& scope);
 void TestDense(const Scope& scope);
 void TestRecurrent(const Scope& scope);
 void TestTeam(const Scope& scope);

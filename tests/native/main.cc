@@ -39,10 +39,12 @@ void TestEmulatedLayers(const Scope& scope) {
 #endif
 
 constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
-    {"team", TestTeam},     {"blocking", TestBlocking},       {"dense", TestDense},
-    {"brgemm", TestBrgemm}, {"batch_norm", TestBatchNorm},    {"recurrent", TestRecurrent},
+    {"cores", TestCores},         {"team", TestTeam},
+    {"blocking", TestBlocking},   {"dense", TestDense},
+    {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
+    {"recurrent", TestRecurrent},
 #ifdef HAS_EMULATOR
-    {"tiles", TestTiles},   {"emulated", TestEmulatedLayers},
+    {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif
 };
 

@@ -18,7 +18,7 @@ bool Streams(const ProductShape& shape) {
 // Rectangles of the output, shaped so that little is packed or read twice. Where it costs little there are several for
 // each thread, since cores seldom run at one speed. The depth is never split between threads.
 void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
-  const double work = (shape.rows + 16.0) * shape.columns * (shape.depth * shape.batch + 8.0);
+  const double work = ProductWork(shape.rows, shape.columns, shape.depth * shape.batch);
   const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, 8 * threads);
   threads = std::min<Index>(threads, most_tasks);
   // What fetching an element costs, in multiply-adds. The left operand is read again for every block of the right.

@@ -30,6 +30,11 @@ struct Plan {
 
 Plan PlanProduct(const ProductShape& shape, int threads, Index l2_bytes);
 
+// What a product costs, in multiply-adds, counting the reading of its operands.
+constexpr double ProductWork(double rows, double columns, double depth) {
+  return (rows + 16) * (columns + 16) * (depth + 16);
+}
+
 // A row length, in 4-byte elements, that is an odd number of cache lines: such rows do not compete for cache sets.
 constexpr Index PaddedStride(Index elements) { return RoundUp(elements, 16) | 16; }
 

@@ -56,16 +56,12 @@ class Backward {
         part_rows_(CeilDiv(dense.rows, parts_)),
         chunk_rows_(EvenPiece(part_rows_, ChunkLimit())),
         transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
-        narrow_(gradients.dkernel && dense.outputs <= kStreamingRows && dense.rows >= 8 * dense.outputs),
-        narrow_dkernel_(narrow_ * 2 * dense.inputs * dense.outputs),
-        dkernel_(narrow_ ? narrow_dkernel_.pointer() : gradients.dkernel, dense.inputs, dense.outputs, parts_,
-                 chunk_rows_ == dense.rows),
+        dkernel_(gradients.dkernel, dense.inputs, dense.outputs, parts_, chunk_rows_ == dense.rows),
         dbias_(gradients.dbias, dense.outputs, parts_) {}
 
   void Run(Team& team) const {
     team.Split(parts_, [&](Index part, Team& share) { RunPart(part, share); });
     dkernel_.Finish(backend_, team);
-    if (narrow_) TransposeNarrowGradient();
     dbias_.Finish();
   }
 
@@ -78,31 +74,6 @@ class Backward {
   std::optional<Format> TransposedFormat() const {
     if (!gradients_.dx || chunk_rows_ == dense_.rows) return {};
     return Weights::FormatFor(backend_, dense_.compute, chunk_rows_);
-  }
-
-  void AddKernelGradient(Team& team, Matrix x, Matrix dz, Index rows, Index part, bool first) const {
-    const Index inputs = dense_.inputs, outputs = dense_.outputs;
-    const Operand left = Operand::ByColumns(x), right = Operand::ByColumns(dz);
-    const Matrix total = dkernel_.Part(part);
-    if (!narrow_) {
-      return Multiply(
-          backend_, team,
-          {inputs, outputs, rows, 1, dense_.compute, left, right, total, first ? Start::kZero : Start::kAdd});
-    }
-    // A product of few rows adds to its output every few steps of depth, so the running total is kept out of it.
-    const Scratch chunk(first ? 0 : inputs * outputs);
-    const Matrix sums{first ? total.origin : chunk.pointer(), inputs};
-    Multiply(backend_, team, {outputs, inputs, rows, 1, dense_.compute, right, left, sums});
-    if (!first) backend_.combine(BinaryOp::kAdd, total, 1, sums, 1, 1, inputs * outputs);
-  }
-
-  void TransposeNarrowGradient() const {
-    const Index inputs = dense_.inputs, outputs = dense_.outputs;
-    float *const from = narrow_dkernel_.as(), *const to = from + inputs * outputs;
-    for (Index output = 0; output < outputs; ++output) {
-      for (Index input = 0; input < inputs; ++input) to[input * outputs + output] = from[output * inputs + input];
-    }
-    backend_.convert({{to}}, {gradients_.dkernel}, 1, inputs * outputs);
   }
 
   void RunPart(Index part, Team& team) const {
@@ -130,7 +101,17 @@ class Backward {
                   .b = transposed_.From(0, 0),
                   .out = {gradients_.dx + row * inputs, inputs}});
       }
-      if (dkernel_) AddKernelGradient(team, {dense_.x + row * inputs, inputs}, dz, rows, part, row == first);
+      if (dkernel_) {
+        Multiply(backend_, team,
+                 {.rows = inputs,
+                  .columns = outputs,
+                  .depth = rows,
+                  .compute = dense_.compute,
+                  .a = Operand::ByColumns({dense_.x + row * inputs, inputs}),
+                  .b = Operand::ByColumns(dz),
+                  .out = dkernel_.Part(part),
+                  .start = row == first ? Start::kZero : Start::kAdd});
+      }
       row += rows;
     } while (row < end);
   }
@@ -141,9 +122,6 @@ class Backward {
   const bool small_;
   const Index parts_, part_rows_, chunk_rows_;
   const Weights transposed_;
-  // With few outputs, dkernel is summed as its transpose: x is then read where it lies, in whole vectors.
-  const bool narrow_;
-  const Scratch narrow_dkernel_;
   const GradientSum dkernel_;
   const BiasSum dbias_;
 };

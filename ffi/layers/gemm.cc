@@ -281,6 +281,28 @@ class Product {
   const Scratch shared_a_;
 };
 
+// Few columns leave vectors half empty, and a left operand that runs along its rows must be packed. The transposed
+// product has neither fault, which pays for turning its result around if the sums are long.
+bool PrefersTranspose(const Gemm& gemm) {
+  return gemm.a.depth_stride != 1 && gemm.columns <= kStreamingRows && gemm.rows > gemm.columns &&
+         gemm.depth >= 8 * gemm.columns && gemm.start != Start::kResume && !gemm.epilogue;
+}
+
+void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm) {
+  const Index rows = gemm.rows, columns = gemm.columns;
+  const Scratch transposed(columns * rows), upright(rows * columns);
+  Multiply(backend, team,
+           {columns, rows, gemm.depth, gemm.batch, gemm.compute, gemm.b, gemm.a, {transposed.pointer(), rows}});
+  for (Index column = 0; column < columns; ++column) {
+    for (Index row = 0; row < rows; ++row) upright.as()[row * columns + column] = transposed.as()[column * rows + row];
+  }
+  // An output without gaps is taken as one long row, in whole vectors.
+  const Index width = gemm.out.stride == columns ? rows * columns : columns, height = rows * columns / width;
+  const Matrix sums{upright.pointer(), width};
+  if (gemm.start == Start::kAdd) return backend.combine(BinaryOp::kAdd, gemm.out, 1, sums, 1, height, width);
+  backend.convert(sums, gemm.out, height, width);
+}
+
 }  // namespace
 
 int ShiftOfB(const Backend& backend, Type a, Type b) {
@@ -289,6 +311,7 @@ int ShiftOfB(const Backend& backend, Type a, Type b) {
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm) {
   if (gemm.rows == 0 || gemm.columns == 0) return;
+  if (PrefersTranspose(gemm)) return MultiplyTransposed(backend, team, gemm);
   // Slabs of rows bound the memory that a takes when it is packed.
   const Index slab = EvenPiece(gemm.rows, std::max<Index>((8 << 20) / (gemm.batch * (gemm.depth + 32) + 1), 96));
   for (Index row = 0; row < gemm.rows; row += slab) {

@@ -31,9 +31,4 @@ void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
 // Byte products want operands of opposite signedness, so Multiply reads every element of b as this much more.
 int ShiftOfB(const Backend& backend, Type a, Type b);
 
-// What a product costs, in multiply-adds, counting the reading of its operands.
-constexpr double ProductWork(double rows, double columns, double depth) {
-  return (rows + 16) * (columns + 16) * (depth + 16);
-}
-
 }  // namespace jax_xsmm

@@ -1,5 +1,5 @@
+#include "layers/blocking.h"
 #include "layers/brgemm.h"
-#include "layers/gemm.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {

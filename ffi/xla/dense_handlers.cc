@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <optional>
 
+#include "layers/blocking.h"
 #include "layers/compressed_kernel.h"
 #include "layers/dense.h"
-#include "layers/gemm.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {

@@ -1,4 +1,3 @@
-#include "layers/gemm.h"
 #include "layers/recurrent.h"
 #include "xla/handlers.h"
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import importlib.util
+import json
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -173,11 +175,22 @@ def unpack(kernel: KernelLike) -> jax.Array:
     return kernel
 
 
+def _static_from_json(text: bytes) -> tuple[Any, ...]:
+    shape, *others = json.loads(text)
+    return tuple(shape), *others
+
+
 def _register(kind: type[_StoredKernel]) -> None:
     jax.tree_util.register_pytree_with_keys(
         kind,
         lambda kernel: ([(jax.tree_util.DictKey(k), leaf) for k, leaf in kernel._by_key().items()], kernel._static()),
         lambda static, leaves: kind(*leaves, *static),
+    )
+    jax.export.register_pytree_node_serialization(
+        kind,
+        serialized_name=f"jax_xsmm.{kind.__name__}.v1",
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=_static_from_json,
     )
     if importlib.util.find_spec("flax"):
         from flax import serialization

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.export
 import jax.numpy as jnp
 
 from jax_xsmm._arguments import FLOAT32, Shape, array, optional
@@ -15,6 +16,9 @@ class Statistics(NamedTuple):
     mean: jax.Array
     var: jax.Array
     count: jax.Array | None = None  # type: ignore[assignment]  # It hides tuple.count.
+
+
+jax.export.register_namedtuple_serialization(Statistics, serialized_name="jax_xsmm.Statistics")
 
 
 def checked_statistics(name: str, statistics: Statistics, shape: Shape | None = None) -> Statistics:

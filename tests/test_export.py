@@ -1,4 +1,4 @@
-"""An export is stored data: the one in data/ must keep running, on every backend and in every release."""
+"""An export is stored data: those in data/ must keep running, on every backend and in every release."""
 
 import functools
 import re
@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, normal, targets, wide
+from support import assert_close, normal, run_native, targets, wide
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
 
-# Written by `save`, under jax 0.10.2. They stand for users' files: add others for a new target, and keep these.
+# Written by `save` and `serialize_serving`, under jax 0.10.2 and with JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0.
+# They stand for users' files: add others for a new target, and keep these.
 SAVED_PROGRAM = Path(__file__).parent / "data" / "training_step_v1.jaxexport"
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
+SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 TOLERANCE = 2e-5
 
 LENGTHS = np.int32([4, 0, 2, 3, 4, 1])
@@ -100,6 +102,36 @@ def test_the_saved_training_step_gives_its_numbers(backend):
 
 def test_the_saved_training_step_uses_every_target():
     assert set(targets(load()[0])) == set(_extension.targets())
+
+
+def serving(ops):
+    """A bfloat16 model whose arguments and results hold each of the package's own types."""
+
+    def serve(x, packed, compressed, gates, running):
+        y, _ = ops.batch_norm(ops.dense(x, packed, activation="silu"), statistics=running)
+        y, _ = ops.gru(ops.dense(y, compressed), gates, gates)
+        return y, ops.batch_statistics(y), packed
+
+    return serve
+
+
+def serving_inputs():
+    def fractions(*shape):
+        return (np.arange(np.prod(shape)).reshape(shape) * 5 % 17 / 16 - 0.5).astype(jnp.bfloat16)
+
+    running = jx.Statistics(np.linspace(-1, 1, 7, dtype="f"), np.linspace(1, 2, 7, dtype="f"))
+    kernels = jx.pack(fractions(5, 7)), jx.compress(SPARSE), jx.pack(fractions(7, 21), gates=3)
+    return fractions(6, 4, 5), *kernels, running
+
+
+def serialize_serving():
+    return jax.export.export(jax.jit(serving(jx)), disabled_checks=jx.export_checks())(*serving_inputs()).serialize()
+
+
+@pytest.mark.parametrize("serialized", [serialize_serving, SAVED_SERVING.read_bytes], ids=["new", "saved"])
+def test_kernels_and_statistics_pass_through_a_serialized_program(backend, serialized):
+    actual = run_native(jax.export.deserialize(bytearray(serialized())).call, *serving_inputs())
+    assert_close(actual, serving(jx.reference)(*serving_inputs()), 2e-2)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -29,6 +29,9 @@ class Brgemm(Operation):
     def name(self) -> str:
         return "brgemm"
 
+    def is_linear_in(self, names: set[str]) -> bool:
+        return set(self.post_ops) <= {None, "add", "mul"} and names - {"c", "bias"} in (set(), {"a"}, {"b"})
+
     def _product(self, arrays: Arrays) -> reference.Product:
         return reference.Product(arrays, self.post_ops, self.out_dtype)
 

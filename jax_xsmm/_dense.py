@@ -35,6 +35,9 @@ class Dense(Operation):
     def _attributes(self) -> dict[str, int]:
         return {"activation": _activations.NAMES.index(self.activation), "compute": NATIVE_FLOATS.index(self.compute)}
 
+    def is_linear_in(self, names: set[str]) -> bool:
+        return self.activation is None and len(names - {"bias"}) <= 1
+
     def saved_results(self) -> Names:
         """The output gives the derivative, unless that needs the input or the digits that rounding took."""
         exact = self.activation in ("sigmoid", "tanh") and self.out_dtype == FLOAT32

@@ -58,6 +58,10 @@ class Operation(abc.ABC):
         """Whether one row's results depend on the other rows."""
         return False
 
+    def is_linear_in(self, names: set[str]) -> bool:
+        """Whether it may be transposed in these operands together."""
+        return False
+
     def saved_results(self) -> Names:
         """The results that the backward pass reads."""
         return ()
@@ -280,6 +284,17 @@ def _apply_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Pass) 
     return results, tangent_p.bind(*leaves, *(tangents[i] for i in moving), step=step, moving=moving, tree=tree)
 
 
+def _apply_transpose(cotangents: Sequence[Any], *operands: Any, step: Pass) -> list[Any]:
+    """For linear solvers and `custom_jvp` rules. A linear function's transpose is its backward pass, at any point."""
+    linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    if not step.operation.is_linear_in(names := {step.operands[i] for i in linear}):
+        raise TypeError(f"{step.operation.name} cannot be transposed: it is no plain product in {sorted(names)}")
+    zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
+    _, pullback = jax.vjp(_restricted(partial(apply_p.bind, step=step), operands, linear), *zeros)
+    gradients = dict(zip(linear, pullback(list(map(ad.instantiate_zeros, cotangents)))))
+    return [gradients.get(i) for i in range(len(operands))]
+
+
 # The inputs of tangent_p are the leaves of what was kept and of the native pullback, and then the tangents.
 def _push(*inputs: Any, step: Pass, moving: tuple[int, ...], tree: Any) -> Any:
     operands = _recalled(step, jax.tree.unflatten(tree, inputs[: -len(moving)])[0])
@@ -305,6 +320,7 @@ tangent_p.def_impl(_push)
 tangent_p.def_abstract_eval(_tangent_types)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push))
 ad.primitive_jvps[apply_p] = _apply_jvp
+ad.primitive_transposes[apply_p] = _apply_transpose
 ad.primitive_transposes[tangent_p] = _pull
 ad.primitive_jvps[tangent_p] = lambda inputs, tangents, **parameters: _jvp_by_reference(
     tangent_p, partial(_push, **parameters), inputs, tangents, **parameters

@@ -2,6 +2,7 @@
 
 import re
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,14 @@ import numpy as np
 
 def normal(seed, *shape, dtype=jnp.float32, scale=1.0):
     return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def seeded(examples):
+    """Settings for a property test. Every backend gets the same examples, so that they share the compiled programs."""
+    settings = hypothesis.settings(
+        max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    return lambda test: hypothesis.seed(0)(settings(test))
 
 
 def wide(tree):

@@ -21,9 +21,9 @@ from batch_norm_oracle import (
     prepare,
     step,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, normal, targets, wide
+from support import assert_close, normal, seeded, targets, wide
 
 import jax_xsmm as jx
 
@@ -131,20 +131,16 @@ def cases(choose):
     )
 
 
-def test_random_cases(backend):
-    # Hypothesis seeds a test by its name. This inner one has the same on each backend, so they share programs.
-    @settings(derandomize=True, database=None, deadline=None, max_examples=25)
-    @given(cases())
-    def agrees_with_float64(case):
-        check(case)
-
-    agrees_with_float64()
+@seeded(examples=25)
+@given(case=cases())
+def test_random_cases(backend, case):
+    check(case)
 
 
 def test_any_partition_merges_to_the_statistics_of_the_whole(backend):
     case = Case((40, 3), mode="statistics")
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=50)
+    @seeded(examples=50)
     @given(st.lists(st.integers(0, 2), min_size=40, max_size=40), st.floats(-1e3, 1e3), st.permutations(range(3)))
     def merges(owners, centre, order):
         x = np.float32(centre + wide(normal(0, *case.shape, scale=100)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import assert_close, normal, run_native, targets, wide
+from support import assert_close, normal, run_native, seeded, targets, wide
 
 import jax_xsmm as jx
 
@@ -141,10 +141,7 @@ def test_quantised_layer(backend, brgemm, out_dtype):
     assert_exact(operands(types) | zero_points(types) | epilogue, ("max",), out_dtype, brgemm)
 
 
-@hypothesis.seed(0)  # The same examples on every backend, so that they share compiled programs.
-@hypothesis.settings(
-    derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
+@seeded(examples=30)
 @hypothesis.given(
     shape=st.tuples(st.integers(0, 3), st.integers(1, 40), st.integers(1, 40), st.integers(1, 100)),
     types=st.sampled_from(FLOAT_PAIRS + BYTE_PAIRS),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import assert_close, normal, run_native, targets, wide
+from support import assert_close, normal, run_native, seeded, targets, wide
 from test_activations import NAMES, value_and_slope
 
 import jax_xsmm as jx
@@ -112,10 +112,7 @@ def test_every_type_is_rounded_once(backend, types, has_bias):
     assert_exact((100, 1030), 65, types, None, has_bias)
 
 
-@hypothesis.seed(0)  # The same examples on every backend, so that they share compiled programs.
-@hypothesis.settings(
-    derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
+@seeded(examples=30)
 @hypothesis.given(
     batch=st.lists(st.integers(0, 20), max_size=2),
     inputs=st.integers(0, 300),

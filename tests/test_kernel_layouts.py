@@ -15,7 +15,7 @@ import pytest
 from flax import serialization
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support import assert_close, normal, run_native, targets, wide
+from support import assert_close, normal, run_native, seeded, targets, wide
 from test_dense import BF16, F32, oracle, small_integers, with_gradients
 
 import jax_xsmm as jx
@@ -77,7 +77,7 @@ def test_the_packed_format(shape, gates, dtype, interleave):
     assert_same_bits(unpack(packed), rounded)
 
 
-@hypothesis.settings(derandomize=True, max_examples=60, deadline=None)
+@seeded(examples=60)
 @hypothesis.given(
     arrays(
         np.uint16,

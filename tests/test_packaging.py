@@ -36,8 +36,8 @@ for _ in range(200):
 """
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     process = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800)
     assert process.returncode == 0, process.stdout + process.stderr
     return process.stdout
@@ -53,11 +53,13 @@ def environment_with(directory, *requirements):
 
 @pytest.fixture(scope="module")
 def tools(tmp_path_factory):
-    return environment_with(tmp_path_factory.mktemp("tools"), "auditwheel", "build")
+    return environment_with(tmp_path_factory.mktemp("tools"), "abi3audit", "auditwheel", "build", "cibuildwheel")
 
 
-def build(tools, kind, directory):
-    run(tools, "-m", "build", f"--{kind}", "--outdir", directory, CHECKOUT, cwd=directory)
+def build(tools, kind, directory, compiler="g++"):
+    """Any warning fails the build."""
+    command = tools, "-m", "build", f"--{kind}", "--outdir", directory, CHECKOUT
+    run(*command, cwd=directory, CXX=compiler, CXXFLAGS="-Werror")
     (built,) = directory.iterdir()
     return built
 
@@ -65,6 +67,11 @@ def build(tools, kind, directory):
 @pytest.fixture(scope="module")
 def wheel(tools, tmp_path_factory):
     return build(tools, "wheel", tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def clang_wheel(tools, tmp_path_factory):
+    return build(tools, "wheel", tmp_path_factory.mktemp("clang_wheel"), "clang++")
 
 
 @pytest.fixture(scope="module")
@@ -80,20 +87,22 @@ def git_url():
     return f"git+{CHECKOUT.resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", "clang_wheel", "sdist", "git_url"])
 def test_it_installs_and_trains_a_model(source, request, tmp_path):
     python = environment_with(tmp_path, request.getfixturevalue(source))
     first, *_, last = map(float, run(python, "-c", TRAINING, cwd=tmp_path).split())
     assert last < first / 10
 
 
-def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(wheel):
+def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(tools, wheel):
     stable = sys.version_info >= (3, 12)
     assert ("-cp312-abi3-" if stable else "-cp311-cp311-") in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     (extension,) = (name for name in names if name.endswith(".so"))
     assert extension.endswith(".abi3.so") == stable
+    if stable:
+        run(tools, "-m", "abi3audit", "--strict", wheel, cwd=wheel.parent)
     assert "jax_xsmm/py.typed" in names
     assert all(name.startswith(("jax_xsmm/", "jax_xsmm-")) for name in names)
 
@@ -102,3 +111,9 @@ def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi
 def test_auditwheel_finds_a_manylinux_tag(tools, wheel):
     report = " ".join(run(tools, "-m", "auditwheel", "show", wheel, cwd=wheel.parent).split())
     assert re.search(r'consistent with the following platform tag: "manylinux_', report), report
+
+
+def test_cibuildwheel_plans_one_wheel_for_python_3_11_and_one_for_the_rest(tools):
+    options = "--print-build-identifiers", "--platform", "linux", "--archs", "x86_64"
+    planned = run(tools, "-m", "cibuildwheel", *options, cwd=CHECKOUT).split()
+    assert planned == ["cp311-manylinux_x86_64", "cp312-manylinux_x86_64"]

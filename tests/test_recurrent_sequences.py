@@ -22,7 +22,7 @@ from recurrent_cases import (
     training,
     with_gradients,
 )
-from support import assert_close, wide
+from support import assert_close, seeded, wide
 
 FLAGS = ("lengths", "resets", "reverse", "time_major")
 SHOWING_CELLS = ["lstm_cells", "gru", "gru_reset_before", "rnn"]
@@ -195,15 +195,6 @@ def test_an_undifferentiated_call_saves_no_gates(cell):
 def test_training_memory_is_linear_in_time(cell):
     short, long = (scratch_bytes(training(Case(cell, steps=steps))) for steps in (1_000, 10_000))
     assert long <= 10.1 * short
-
-
-def seeded(examples):
-    """The fixed seed gives every backend the same examples, so that they share the compiled programs."""
-    allowed = [hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow]
-    settings = hypothesis.settings(
-        max_examples=examples, derandomize=True, deadline=None, suppress_health_check=allowed
-    )
-    return lambda test: hypothesis.seed(0)(settings(test))
 
 
 @pytest.mark.parametrize("reverse", [False, True])

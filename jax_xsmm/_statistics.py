@@ -8,6 +8,7 @@ import jax.export
 import jax.numpy as jnp
 
 from jax_xsmm._arguments import FLOAT32, Shape, array, optional
+from jax_xsmm._sharding import on_auto_axes
 
 
 class Statistics(NamedTuple):
@@ -74,5 +75,8 @@ def merge_statistics(parts: Sequence[Statistics]) -> Statistics:
             raise ValueError(f"parts[{index}] has no count, so its weight is unknown")
     if not checked:
         raise ValueError("parts must hold at least one Statistics")
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(jnp.result_type(FLOAT32, *leaves)), *checked)
-    return merge_stacked(stacked)
+
+    def stack(*leaves: jax.Array) -> jax.Array:
+        return jnp.stack(leaves).astype(jnp.result_type(FLOAT32, *leaves))
+
+    return on_auto_axes(lambda parts: merge_stacked(jax.tree.map(stack, *parts)), checked, jax.P())

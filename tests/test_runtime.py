@@ -95,6 +95,16 @@ def test_the_thread_count_changes_no_more_than_rounding(name):
     assert_close(on_one_thread(step), step(), 1e-4)
 
 
+@pytest.mark.parametrize(("rows", "units"), [(1, 3), (64, 40), (2, 600)], ids=["alone", "by_rows", "by_units"])
+def test_a_fading_state_skips_the_denormals_on_every_thread(backend, rows, units):
+    """Arithmetic on them would take many times as long. The state halves at each step."""
+    x, kernel, halving = np.zeros((rows, 140, 1), "f"), np.zeros((1, units), "f"), np.eye(units, dtype="f") / 2
+    layer = functools.partial(jx.rnn, activation="relu", initial_state=np.ones((rows, units), "f"))
+    outputs, _ = run_native(layer, x, kernel, halving)
+    exponents = np.maximum(126 - np.arange(140), 0)[:, None]
+    np.testing.assert_array_equal(np.asarray(outputs).view(np.int32), np.broadcast_to(exponents << 23, outputs.shape))
+
+
 @linux_only
 def test_import_starts_no_thread_and_no_backend_so_a_fork_can_compute():
     program = """
@@ -229,6 +239,24 @@ def test_under_a_memory_cap_a_call_that_is_too_large_raises_and_the_next_works()
         print(large())
     """
     assert output_of(program) == ["True", "1.0", "1.0"]
+
+
+@linux_only
+def test_scratch_that_is_kept_stays_within_its_bound():
+    program = """
+        import resource, jax, jax.numpy as jnp, jax_xsmm as jx
+
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+        # Each call packs its weights, of 95 to 187 MiB, into a larger block than any before it.
+        cases = [(jnp.ones((8, 4, 1)), jnp.ones((1, h)), jnp.zeros((h, h))) for h in (5000, 6000, 7000)]
+        programs = [jax.jit(jx.rnn).lower(*operands).compile() for operands in jax.block_until_ready(cases)]
+        before = resident()
+        for program, operands in zip(programs, cases):
+            jax.block_until_ready(program(*operands))
+        print(resident() - before, jx.cpu_info().threads)
+    """
+    kept, threads = map(int, output_of(program))
+    assert 187 <= kept <= 256 + 4 * (threads + 1)
 
 
 @pytest.mark.slow

@@ -348,7 +348,10 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 def loss(kernel, x):
     y, _ = jx.batch_norm(jx.dense(x, kernel), activation="relu")
-    return jx.rnn(y, kernel, kernel)[0].sum()
+    y, _ = jx.rnn(y, kernel, kernel)
+    y, _ = jx.gru(y, *[jax.numpy.tile(kernel, 3)] * 2)
+    y, _ = jx.lstm(y, *[jax.numpy.tile(kernel, 4)] * 2)
+    return jx.brgemm(y, y.mT).sum()
 
 random = np.random.default_rng(0)
 with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):

@@ -19,8 +19,9 @@ PYTHON_LEVELS = [
     {"_dense", "_batch_norm", "_recurrent", "_brgemm"},
     {"_explain", "_kernel_operands"},
     {"reference"},
-    {"_primitive", "_native_call", "_sharding"},
-    {"_arguments", "_activations", "_kernel_layouts", "_statistics", "_machine", "_version", "_extension"},
+    {"_primitive", "_native_call"},
+    {"_kernel_layouts", "_statistics"},
+    {"_arguments", "_activations", "_sharding", "_machine", "_version", "_extension"},
 ]
 NATIVE_LEVELS = [{"module"}, {"xla"}, {"layers"}, {"kernels"}, {"base"}]
 

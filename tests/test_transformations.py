@@ -184,6 +184,24 @@ def test_nested_vmap(case):
         assert_close(jax.tree.map(lambda array, at=(i, j): array[at], wide(actual)), expected, TOLERANCE)
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "sharded_jit"])
+def test_each_device_has_data_of_its_own(case, manual, kind):
+    data, *others = case.operands
+    datas = np.stack([data, 1 - data, 2 * data, -data])
+
+    def losses(function, datas, others):
+        return jax.vmap(lambda data: jnp.sin(as_vector(function(data, *others))).sum())(datas)
+
+    expected = jax.jit(jax.grad(lambda *operands: losses(case.reference, *operands).sum(), (0, 1)))(datas, others)
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), (kind,))):
+        native = functools.partial(losses, case.native)
+        native = jax.shard_map(native, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")) if manual else native
+        gradients = jax.grad(lambda *operands: native(*operands).sum(), (0, 1))
+        actual = run_native(gradients, jax.device_put(datas, jax.P("a")), others)
+    assert_close(actual, expected, TOLERANCE)
+
+
 def test_jvp_and_linearize(case):
     def forward_modes(point, direction):
         value, linear = jax.linearize(case.function, point)

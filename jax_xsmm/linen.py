@@ -12,11 +12,13 @@ from typing import Any, ParamSpec, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from flax.core.scope import in_filter
 from flax.linen.dtypes import promote_dtype
 
 from jax_xsmm import _flax
 from jax_xsmm._activations import Activation
+from jax_xsmm._flax_recurrent import Episodes, Recurrence, SequenceOptions, TwoHalves, cell_reasons
 from jax_xsmm._statistics import Statistics
 
 __all__ = ["RNN", "BatchNorm", "Bidirectional", "Dense", "accelerate"]
@@ -34,8 +36,19 @@ def _parameter_type(module: Any, name: str, used: bool = True) -> Any:
     return jnp.result_type(stored[0]) if stored else module.param_dtype
 
 
-def _dense(module: Any, stock: _Stock, inputs: jax.Array) -> jax.Array:
-    activation = module.activation if isinstance(module, Dense) else None
+def _stock_call(module: Any, kind: type[nn.Module]) -> _Stock:
+    """Without linen's wrapper, which would show interceptors and `capture_intermediates` a second call."""
+    return functools.partial(inspect.unwrap(kind.__call__), module)
+
+
+def _fused_activation(module: "Dense | BatchNorm") -> Activation:
+    for kind in type(module).__mro__:
+        if kind not in (Dense, BatchNorm) and {"activation", "__call__"} <= vars(kind).keys() and module.activation:
+            raise TypeError(f"{kind.__name__} must rename its field `activation`, which super().__call__ applies too")
+    return module.activation
+
+
+def _dense(module: Any, stock: _Stock, inputs: jax.Array, *, activation: Activation = None) -> jax.Array:
     types = _parameter_type(module, "kernel"), _parameter_type(module, "bias", module.use_bias)
     compute = _flax.promoted(module.dtype, jnp.asarray(inputs), *types)
     reasons = {
@@ -58,11 +71,12 @@ def _batch_norm(
     *,
     mask: jax.Array | None = None,
     residual: jax.Array | None = None,
+    activation: Activation = None,
 ) -> jax.Array:
-    x, activation = jnp.asarray(x), module.activation if isinstance(module, BatchNorm) else None
+    x = jnp.asarray(x)
     used = {"scale": module.use_scale, "bias": module.use_bias}
     out_dtype = _flax.promoted(module.dtype, x, *(_parameter_type(module, name, used[name]) for name in used))
-    reasons = {"its epsilon is traced": isinstance(module.epsilon, jax.core.Tracer)}
+    reasons = _flax.epsilon_reasons(module.epsilon)
     if reason := _flax.first_reason(reasons | _flax.type_reasons([_flax.promoted(None, x), out_dtype])):
         y = _flax.on_flax(module, reason, x, lambda: stock(x, use_running_average, mask=mask))
         return _flax.finish(y, activation, residual)
@@ -105,52 +119,60 @@ _CELLS = {
 }
 
 
-def _recurrence(cell: Any) -> _flax.Recurrence:
+def _recurrence(cell: Any, inputs: int) -> Recurrence | None:
+    """None if the parameters are not the cell's own: a checkpoint does not fit, or an interceptor has added some."""
     kind, gates = _CELLS[type(cell).__call__]
-
-    def parameters(side: str, name: str, gates: Any = gates) -> list[jax.Array]:
-        return [nn.meta.unbox(cell.get_variable("params", side + gate)[name]) for gate in gates]
-
-    kernels = parameters("i", "kernel"), parameters("h", "kernel")
-    biases = parameters("h" if kind == "lstm" else "i", "bias")
-    return _flax.Recurrence(cell, kind, *kernels, biases, *(parameters("h", "bias", "n") if kind == "gru" else ()))
+    biased = [("h" if kind == "lstm" else "i") + gate for gate in gates]
+    candidate = ["hn"] if kind == "gru" else []
+    names = [side + gate for side in "ih" for gate in gates]
+    layers = {name: nn.meta.unbox(cell.get_variable("params", name, {})) for name in names}
+    for name, layer in layers.items():
+        shapes = {"kernel": (inputs if name[0] == "i" else cell.features, cell.features)}
+        bias = {"bias": (cell.features,)} if name in biased + candidate else {}
+        if {key: getattr(value, "shape", None) for key, value in layer.items()} != shapes | bias:
+            return None
+    kernels, recurrent_kernels = ([layers[side + gate]["kernel"] for gate in gates] for side in "ih")
+    biases = [layers[name]["bias"] for name in biased]
+    return Recurrence(cell, kind, kernels, recurrent_kernels, biases, *(layers[name]["bias"] for name in candidate))
 
 
 def _step_through_episodes(call: _Stock, args: Any, kwargs: Any, context: Any) -> Any:
     # The body of Flax's scan is intercepted too, but it records each step's carry, which must already be reset.
-    if context.method_name == "__call__" and len(args) == 2 and isinstance(args[1], _flax.Episodes):
+    if context.method_name == "__call__" and len(args) == 2 and isinstance(args[1], Episodes):
         return args[1].step(call, args[0])
     return call(*args, **kwargs)
 
 
-def _rnn(module: Any, stock: _Stock, inputs: Any, **arguments: Any) -> Any:
+def _rnn(module: Any, stock: _Stock, inputs: Any, *, resets: Any = None, **arguments: Any) -> Any:
     _flax.check_keywords(nn.RNN.__call__, arguments)
-    cell, options = module.cell, _flax.SequenceOptions.of(module, arguments)
+    cell, options = module.cell, SequenceOptions.of(module, arguments)
 
     def on_flax(reason: str) -> Any:
-        if not isinstance(inputs, _flax.Episodes):
+        if resets is None:
             return _flax.on_flax(module, reason, inputs, lambda: stock(inputs, **arguments))
-        episodes = inputs.checked(cell.num_feature_axes, options.reverse)
+        episodes = Episodes.of(inputs, resets, cell.num_feature_axes, options.reverse)
         with nn.intercept_methods(_step_through_episodes):
-            return _flax.on_flax(module, reason, inputs, lambda: stock(episodes, **arguments))
+            return _flax.on_flax(module, reason, episodes, lambda: stock(episodes, **arguments))
 
-    kind, gates = _CELLS.get(type(cell).__call__, (None, ""))
+    kind, _ = _CELLS.get(type(cell).__call__, (None, ""))
     shared = in_filter(module.variable_broadcast, "params") and not module.variable_axes
-    if reason := _flax.first_reason(_flax.cell_reasons(cell, kind) | {"its variables change with time": not shared}):
+    if reason := _flax.first_reason(cell_reasons(cell, kind) | {"its variables change with time": not shared}):
         return on_flax(reason)
 
-    x, carry = _flax.array_of(inputs), arguments.get("initial_carry")
+    x, carry = jnp.asarray(inputs), arguments.get("initial_carry")
     step_shape = options.step_shape(x.shape)
     if carry is None:
         key = arguments.get("init_key")
         carry = cell.initialize_carry(jax.random.key(0) if key is None else key, step_shape)
-    if not cell.has_variable("params", "i" + gates[0]):
+    if cell.is_mutable_collection("params"):
         # One step of Flax's own scan makes the parameters exactly as a whole sequence would.
         stock(jnp.zeros((1, *step_shape), x.dtype), initial_carry=carry, time_major=True)
-    recurrence = _recurrence(cell)
+    recurrence = _recurrence(cell, x.shape[-1])
+    if recurrence is None:
+        return on_flax("its cell has other parameters than Flax gives it")
     if reason := _flax.first_reason(recurrence.reasons(x, carry)):
         return on_flax(reason)
-    return recurrence(inputs, carry, arguments.get("seq_lengths"), options)
+    return recurrence(x, carry, arguments.get("seq_lengths"), resets, options)
 
 
 class Dense(nn.Dense):
@@ -160,11 +182,14 @@ class Dense(nn.Dense):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        return _dense(self, super().__call__, inputs)
+        return _dense(self, _stock_call(self, nn.Dense), inputs, activation=_fused_activation(self))
 
 
 class BatchNorm(nn.BatchNorm):
-    """`flax.linen.BatchNorm`, then plus `residual` (shaped as `x`), then `activation`: all in one pass."""
+    """`flax.linen.BatchNorm`, then plus `residual`, then `activation`: all in one pass.
+
+    `x` is `[..., C]` by default. `residual` and the result have its shape, and `mask` broadcasts to it.
+    """
 
     activation: Activation = None
 
@@ -177,25 +202,31 @@ class BatchNorm(nn.BatchNorm):
         mask: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        return _batch_norm(self, super().__call__, x, use_running_average, mask=mask, residual=residual)
+        stock, activation = _stock_call(self, nn.BatchNorm), _fused_activation(self)
+        return _batch_norm(self, stock, x, use_running_average, mask=mask, residual=residual, activation=activation)
 
 
 class RNN(nn.RNN):
     """`flax.linen.RNN`, from `[..., T, C]` to `[..., T, H]`, in one native call for Flax's LSTM, GRU and simple cells.
 
-    The call takes Flax's arguments, and `resets`: booleans `[..., T]` that are true where an episode starts.
+    The call takes Flax's arguments, with carries `[..., H]` and `seq_lengths` `[...]`, and also `resets`: booleans
+    `[..., T]` that are true where an episode starts. With `time_major`, T is the first axis of each sequence.
     """
 
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
-        return _rnn(self, super().__call__, _flax.Episodes.of(inputs, resets), **arguments)
+        return _rnn(self, _stock_call(self, nn.RNN), inputs, resets=resets, **arguments)
 
 
 class Bidirectional(nn.Bidirectional):
-    """`flax.linen.Bidirectional` over two RNNs, Flax's or ours. The call also takes `resets`, as `RNN`'s does."""
+    """`flax.linen.Bidirectional` over two RNNs, Flax's or ours: by default from `[..., T, C]` to `[..., T, H1 + H2]`.
+
+    The call takes what `RNN`'s does, `resets` included, with a pair of carries.
+    """
 
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
+        halves = TwoHalves(self, (self.forward_rnn, self.backward_rnn), resets)
         with _accelerated():
-            return super().__call__(_flax.Episodes.of(inputs, resets), **arguments)
+            return _stock_call(halves, nn.Bidirectional)(inputs, **arguments)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
@@ -210,19 +241,22 @@ _accelerating = jax.make_user_context(default_value=False)
 
 def _replace(call: _Stock, args: Any, kwargs: Any, context: Any) -> Any:
     replacement = _REPLACEMENTS.get(context.orig_method.func)
-    if replacement is None or isinstance(context.module, Dense | BatchNorm | RNN):
+    # An interceptor that was opened later is part of `call`, and would be lost with it.
+    if replacement is None or call is not context.orig_method:
         return call(*args, **kwargs)
     return replacement(context.module, call, *args, **kwargs)
 
 
 @contextlib.contextmanager
 def _accelerated() -> Iterator[None]:
-    with contextlib.nullcontext() if _accelerating.value else nn.intercept_methods(_replace), _accelerating(True):
+    with nn.intercept_methods(_replace), _accelerating(True):
         yield
 
 
 def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`fn`, such as `model.apply`, with the stock `Dense`, `BatchNorm` and `RNN` layers inside it on the kernels."""
+    if isinstance(fn, nnx.Module) or not callable(fn):
+        raise TypeError(f"fn must be a function of linen layers, such as model.apply; got {type(fn).__name__}")
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:

@@ -1,10 +1,12 @@
 """Whole nnx models: `accelerate`, the transformations, partitioning metadata and checkpoints."""
 
+import pickle
+
 import flax_cases as cases
 import jax
 import pytest
 from flax import nnx
-from flax_cases import INPUTS, X, assert_same, run, scrambled
+from flax_cases import INPUTS, RESETS, X, assert_same, run, scrambled
 
 import jax_xsmm as jx
 from jax_xsmm import nnx as xnnx
@@ -134,3 +136,38 @@ def test_accelerate_keeps_a_subclass_that_is_no_pytree():
     actual, kernels = run(twin, X)
     assert_same(actual, model(X))
     assert kernels == ["dense_forward"]
+
+
+def test_an_attribute_named_activation_is_the_users_own():
+    model = nnx.Linear(INPUTS, INPUTS, rngs=nnx.Rngs(0))
+    model.activation = nnx.relu
+    assert_same(xnnx.accelerate(model)(X), model(X))
+
+
+def test_an_accelerated_subclass_can_be_pickled():
+    model = nnx.LoRALinear(INPUTS, 3, lora_rank=2, rngs=nnx.Rngs(0))
+    actual, kernels = run(pickle.loads(pickle.dumps(xnnx.accelerate(model))), X)
+    assert kernels == ["dense_forward"]
+    assert_same(actual, model(X))
+
+
+def test_a_bidirectional_keeps_its_halves_and_gives_them_arrays_and_resets():
+    class Doubling(xnnx.RNN):
+        def __call__(self, x, **arguments):
+            return super().__call__(2 * x, **arguments)
+
+    cells = [nnx.GRUCell(INPUTS, 2, rngs=nnx.Rngs(seed)) for seed in range(2)]
+    halves = list(map(nnx.RNN, cells))
+    plain, ours = xnnx.Bidirectional(*halves), xnnx.Bidirectional(*map(Doubling, cells))
+    assert plain.forward_rnn is halves[0] and plain.backward_rnn is halves[1]
+    assert_same(ours(X, resets=RESETS), plain(2 * X, resets=RESETS))
+
+
+def test_an_epsilon_that_is_an_array_is_left_to_flax_under_jit():
+    layers = (library.BatchNorm(INPUTS, epsilon=jax.numpy.float32(0.1), rngs=nnx.Rngs(0)) for library in (xnnx, nnx))
+    assert_same(*map(nnx.jit(lambda layer: layer(X)), layers))
+
+
+def test_accelerate_refuses_what_holds_no_module():
+    with pytest.raises(TypeError, match="nnx.Module"):
+        xnnx.accelerate(lambda x: x)

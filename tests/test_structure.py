@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 # A file may use its own level and those below it. docs/architecture.md has the same order.
 PYTHON_LEVELS = [
     {"linen", "nnx"},
+    {"_flax_recurrent"},
     {"_flax"},
     {"_dense", "_batch_norm", "_recurrent", "_brgemm"},
     {"_explain", "_kernel_operands"},

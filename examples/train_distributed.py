@@ -45,19 +45,28 @@ def distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
 
 def save(path: Path, tree: PyTree) -> None:
     leaves = jax.tree.leaves_with_path(tree)
-    np.savez(path, **{jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in leaves})
+    with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to it.
+        np.savez(file, **{jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in leaves})
+
+
+def address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, got {text}")
+    return text
 
 
 def run_worker(args: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    is_local = args.coordinator.rpartition(":")[0] in (LOOPBACK, "localhost")
     jax.distributed.initialize(
         args.coordinator,
         args.processes,
         args.process_id,
         cluster_detection_method="deactivate",
         # JAX listens on every interface by default, which a run on one machine has no need for.
-        coordinator_bind_address=args.coordinator if args.coordinator.startswith(f"{LOOPBACK}:") else None,
+        coordinator_bind_address=args.coordinator if is_local else None,
     )
     is_first = args.process_id == 0
     mesh = Mesh(np.array(jax.devices()), ["batch"])
@@ -107,7 +116,7 @@ def launch_workers(count: int) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = training.make_parser(__doc__, steps=600, batch_size=256, hidden=256, learning_rate=0.2)
     parser.add_argument("--processes", type=training.positive_int, default=2, help="over all hosts (default: 2)")
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
+    parser.add_argument("--coordinator", type=address, metavar="HOST:PORT", help="where process 0 awaits the others")
     parser.add_argument("--process-id", type=int, help="the number of this process, counted from 0")
     parser.add_argument("--save", type=training.output_path, metavar="FILE.npz", help="write the final weights here")
     args = parser.parse_args()

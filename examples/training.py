@@ -94,8 +94,8 @@ def make_parser(
         ("--steps", positive_int, steps, "optimiser steps"),
         ("--batch-size", positive_int, batch_size, "examples per step"),
         ("--hidden", positive_int, hidden, "units in a hidden layer"),
-        ("--learning-rate", float, learning_rate, "peak learning rate"),
-        ("--seed", int, 0, "seed of the initial weights and all other randomness"),
+        ("--learning-rate", positive_float, learning_rate, "peak learning rate"),
+        ("--seed", seed, 0, "seed of the initial weights and all other randomness"),
     ]:
         parser.add_argument(flag, type=parse, default=default, help=f"{meaning} (default: {default})")
     return parser
@@ -113,6 +113,18 @@ def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
 def positive_int(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    if not 0 < float(text) < np.inf:
+        raise argparse.ArgumentTypeError(f"must be positive and finite, got {text}")
+    return float(text)
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise argparse.ArgumentTypeError(f"must be from 0 to {2**32 - 1}, got {text}")
     return int(text)
 
 

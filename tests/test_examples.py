@@ -87,9 +87,9 @@ def test_unusable_text_is_named_with_the_cause(tmp_path, content, cause):
 def test_two_processes_reach_the_weights_of_one(tmp_path):
     for count in (1, 2):
         flags = ["--steps=8", "--hidden=32", "--batch-size=32", "--learning-rate=0.05", f"--processes={count}"]
-        output = output_of("train_distributed.py", *flags, f"--save={tmp_path / f'{count}.npz'}")
+        output = output_of("train_distributed.py", *flags, f"--save={tmp_path / f'{count}.weights'}")
         assert numbers_after("->", output)[0] < numbers_after("loss", output)[0]
-    with np.load(tmp_path / "1.npz") as one, np.load(tmp_path / "2.npz") as two:
+    with np.load(tmp_path / "1.weights") as one, np.load(tmp_path / "2.weights") as two:
         assert one.files == two.files
         assert {"params/hidden/0/kernel", "statistics/0/var"} <= set(one.files)
         for name in one.files:
@@ -98,9 +98,15 @@ def test_two_processes_reach_the_weights_of_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--processes=3", "--batch-size=32"], "not a multiple"), (["--process-id=1"], "--coordinator")],
+    [
+        (["--processes=3", "--batch-size=32"], "not a multiple"),
+        (["--process-id=1"], "--coordinator"),
+        (["--coordinator=127.0.0.1:abc"], "must be HOST:PORT"),
+        (["--seed=-1"], "--seed: must be from 0"),
+        (["--learning-rate=nan"], "--learning-rate: must be positive"),
+    ],
 )
-def test_inconsistent_distributed_flags_are_refused(flags, cause):
+def test_bad_flags_are_refused(flags, cause):
     assert cause in usage_error_of("train_distributed.py", *flags)
 
 

@@ -39,7 +39,8 @@ def array(name: str, value: Any, shape: Shape | None = None) -> jax.Array:
     except OverflowError as error:
         raise ValueError(f"{name} holds an integer that is too large: {error}") from error
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+        elements = f" of {value.dtype}" if isinstance(value, np.ndarray) else ""
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}{elements}") from error
     if shape is not None and result.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {result.shape}")
     return result
@@ -87,15 +88,17 @@ def layer_types(dtype: DTypeLike | None, out_dtype: DTypeLike | None, **operands
         compute = float_type(" or ".join(operands), jnp.result_type(*operands.values()))
     else:
         compute = float_type("dtype", dtype)
+    result = compute if out_dtype is None else float_type("out_dtype", out_dtype)
     require_real(compute, **operands)
-    return compute, compute if out_dtype is None else float_type("out_dtype", out_dtype)
+    require_real(result, **operands)
+    return compute, result
 
 
-def require_real(compute: np.dtype, **operands: Any) -> None:
-    """A real compute type would silently drop the imaginary part of an operand."""
+def require_real(dtype: np.dtype, **operands: Any) -> None:
+    """A real type would silently drop the imaginary part of an operand."""
     for name, operand in operands.items():
-        if operand is not None and jnp.iscomplexobj(operand) and not jnp.issubdtype(compute, jnp.complexfloating):
-            raise TypeError(f"{name} is complex, but the operation computes in {compute}")
+        if operand is not None and jnp.iscomplexobj(operand) and not jnp.issubdtype(dtype, jnp.complexfloating):
+            raise TypeError(f"{name} is complex, and would lose its imaginary part in {dtype}")
 
 
 def sum_type(compute: np.dtype) -> np.dtype:

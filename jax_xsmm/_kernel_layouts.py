@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_xsmm._arguments import BFLOAT16, NATIVE_FLOATS, array, float_type
+from jax_xsmm._arguments import BFLOAT16, NATIVE_FLOATS, array, float_type, require_real
 
 PANEL = 16  # Columns in a panel.
 
@@ -141,11 +141,12 @@ def pack(kernel: KernelLike, *, dtype: DTypeLike | None = None, gates: int = 1) 
     stored = plain.dtype if dtype is None else float_type("dtype", dtype)
     if stored not in NATIVE_FLOATS:
         raise TypeError(f"the dtype of a packed kernel must be float32 or bfloat16, got {stored}")
-    if not isinstance(gates, int) or gates < 1 or plain.shape[1] % gates:
+    if not isinstance(gates, int | np.integer) or gates < 1 or plain.shape[1] % gates:
         raise ValueError(f"gates must be a positive divisor of the kernel's {plain.shape[1]} columns, got {gates!r}")
+    require_real(stored, kernel=plain)
     interleave = 4 // stored.itemsize
-    panels = to_panels(plain.astype(stored), gates, interleave)
-    return PackedKernel(panels, (plain.shape[0], plain.shape[1]), gates, interleave)
+    panels = to_panels(plain.astype(stored), int(gates), interleave)
+    return PackedKernel(panels, (plain.shape[0], plain.shape[1]), int(gates), interleave)
 
 
 def compress(kernel: KernelLike) -> CompressedKernel:
@@ -153,9 +154,10 @@ def compress(kernel: KernelLike) -> CompressedKernel:
     plain = unpack(kernel)
     if plain.dtype != BFLOAT16:
         raise TypeError(f"kernel must be bfloat16 to be compressed, got {plain.dtype}")
-    if isinstance(plain, jax.core.Tracer):
+    panels = to_panels(jax.lax.bitcast_convert_type(plain, np.uint16), gates=1, interleave=1)
+    if isinstance(panels, jax.core.Tracer):
         raise TypeError("kernel must not be traced: call compress outside jit, as its size depends on the values")
-    bits = np.asarray(to_panels(jax.lax.bitcast_convert_type(plain, np.uint16), gates=1, interleave=1))
+    bits = np.asarray(panels)
     kept = bits & 0x7FFF != 0  # Pruning by multiplication leaves -0.0, which is a zero too.
     mask = np.packbits(kept, axis=-1, bitorder="little").view("<u2")[..., 0]
     values = np.append(bits[kept], np.uint16(0))  # The closing zero keeps the array from being empty.

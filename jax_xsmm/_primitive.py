@@ -157,6 +157,7 @@ def _lower_reference(ctx: Any, *inputs: Any, step: Pass) -> Any:
 
 def _batch(inputs: Sequence[jax.Array], axes: Sequence[int | None], *, step: Pass) -> tuple[list[jax.Array], list[int]]:
     """The mapped axis joins the rows if only they are mapped and nothing sums over them, and else the groups."""
+    inputs = vary_together(inputs)  # With `spmd_axis_name`, those that are mapped vary over one more axis.
     size = next(array.shape[axis] for array, axis in zip(inputs, axes) if axis is not None)
     mapped = [array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(inputs, axes)]
     outputs = step.outputs([jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in mapped])
@@ -206,6 +207,18 @@ def _jvp_by_reference(
     return primitive.bind(*inputs, **parameters), pushed
 
 
+def _transpose(primitive: Primitive, cotangents: Sequence[Any], *inputs: Any, step: Pass) -> list[Any]:
+    """For linear solvers and `custom_jvp` rules. A linear function's transpose is its pullback, at any point."""
+    linear = [i for i, array in enumerate(inputs) if ad.is_undefined_primal(array)]
+    names = {step.inputs[i] for i in linear}
+    if not (names <= set(step.cotangents) if step.wanted else step.operation.is_linear_in(names)):
+        raise TypeError(f"{step.operation.name} cannot be transposed: it is no plain product in {sorted(names)}")
+    zeros = [ad.instantiate_zeros(ad.Zero(inputs[i].aval)) for i in linear]
+    _, pullback = jax.vjp(_restricted(partial(primitive.bind, step=step), inputs, linear), *zeros)
+    gradients = dict(zip(linear, pullback(list(map(ad.instantiate_zeros, cotangents)))))
+    return [gradients.get(i) for i in range(len(inputs))]
+
+
 def _define(name: str) -> Primitive:
     primitive = Primitive(f"jax_xsmm_{name}")
     primitive.multiple_results = True
@@ -222,6 +235,7 @@ def _define(name: str) -> Primitive:
     mlir.register_lowering(primitive, _lower_reference)
     mlir.register_lowering(primitive, _lower_native, platform="cpu")
     batching.primitive_batchers[primitive] = _batch
+    ad.primitive_transposes[primitive] = partial(_transpose, primitive)
     ad.primitive_jvps[primitive] = lambda inputs, tangents, step: _jvp_by_reference(
         primitive, _in_order(step.reference), inputs, tangents, step=step
     )
@@ -284,17 +298,6 @@ def _apply_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Pass) 
     return results, tangent_p.bind(*leaves, *(tangents[i] for i in moving), step=step, moving=moving, tree=tree)
 
 
-def _apply_transpose(cotangents: Sequence[Any], *operands: Any, step: Pass) -> list[Any]:
-    """For linear solvers and `custom_jvp` rules. A linear function's transpose is its backward pass, at any point."""
-    linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
-    if not step.operation.is_linear_in(names := {step.operands[i] for i in linear}):
-        raise TypeError(f"{step.operation.name} cannot be transposed: it is no plain product in {sorted(names)}")
-    zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
-    _, pullback = jax.vjp(_restricted(partial(apply_p.bind, step=step), operands, linear), *zeros)
-    gradients = dict(zip(linear, pullback(list(map(ad.instantiate_zeros, cotangents)))))
-    return [gradients.get(i) for i in range(len(operands))]
-
-
 # The inputs of tangent_p are the leaves of what was kept and of the native pullback, and then the tangents.
 def _push(*inputs: Any, step: Pass, moving: tuple[int, ...], tree: Any) -> Any:
     operands = _recalled(step, jax.tree.unflatten(tree, inputs[: -len(moving)])[0])
@@ -320,7 +323,6 @@ tangent_p.def_impl(_push)
 tangent_p.def_abstract_eval(_tangent_types)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push))
 ad.primitive_jvps[apply_p] = _apply_jvp
-ad.primitive_transposes[apply_p] = _apply_transpose
 ad.primitive_transposes[tangent_p] = _pull
 ad.primitive_jvps[tangent_p] = lambda inputs, tangents, **parameters: _jvp_by_reference(
     tangent_p, partial(_push, **parameters), inputs, tangents, **parameters

@@ -21,6 +21,11 @@ def spec_of(array: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(array).sharding.spec)
 
 
+def product_spec(rows: Sequence[Any], columns: Any) -> jax.P:
+    """A product's result is sharded as its operands' outer axes are. A mesh axis that both use stays with the rows."""
+    return jax.P(*rows, None if {*jax.tree.leaves(rows)} & {*jax.tree.leaves(columns)} else columns)
+
+
 def on_auto_axes(function: Callable[[Operands], Results], operands: Operands, specs: Any) -> Results:
     """Calls `function`, leaving it to XLA to shard what happens inside, and gives its results these specs."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
@@ -28,8 +33,16 @@ def on_auto_axes(function: Callable[[Operands], Results], operands: Operands, sp
     if mesh is None:
         return function(operands)
 
+    def on_mesh(array: jax.Array) -> jax.Array:
+        """Left to `auto_axes`, the gradient of an array that is on no mesh cannot be mapped over a sharded axis."""
+        if not jax.typeof(array).sharding.mesh.empty:
+            return array
+        replicated = jax.NamedSharding(mesh, jax.P())
+        return jax.lax.broadcast_in_dim(array, (1, *array.shape), range(1, array.ndim + 1), out_sharding=replicated)[0]
+
     def sharded(operands: Operands) -> Results:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(operands)
 
-    return jax.jit(sharded)(operands)
+    # Inside a `shard_map` that leaves Explicit axes, JAX cannot keep the residuals of `auto_axes`: recompute them.
+    return jax.jit(jax.checkpoint(sharded) if mesh.manual_axes else sharded)(jax.tree.map(on_mesh, operands))

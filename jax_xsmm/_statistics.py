@@ -38,7 +38,7 @@ def _merge(parts: Statistics, total: Callable[[jax.Array], jax.Array]) -> Statis
     assert parts.count is not None
     count = total(parts.count)
     counted = parts.count > 0
-    share = parts.count / jnp.broadcast_to(jnp.maximum(count, 1), counted.shape)
+    share = parts.count / jnp.broadcast_to(jnp.where(count > 0, count, 1), counted.shape)
 
     def average(values: jax.Array) -> jax.Array:
         return total(share * jnp.where(counted, values, 0))

@@ -41,3 +41,51 @@ def test_a_symbolic_size_may_be_mapped():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("members, 4, 3"), jnp.float32)
     exported = jax.export.export(function, disabled_checks=jx.export_checks())(spec)
     assert_close(exported.call(normal(0, 5, 4, 3)), function(normal(0, 5, 4, 3)), 0)
+
+
+def test_counts_below_one_are_weights_too():
+    parts = [jx.Statistics(1.0, 1.0, 0.25), jx.Statistics(3.0, 1.0, 0.25)]
+    assert_close(jx.merge_statistics(parts), jx.Statistics(2.0, 2.0, 0.5), 0)
+
+
+@both
+@pytest.mark.parametrize("one", [1, 1.0, np.float32(1), np.int64(1)])
+def test_an_alpha_of_one_keeps_integer_sums_exact(library, one):
+    a = np.full((1, 1, 2001), 127, np.int8)
+    assert int(library.brgemm(a, a.mT, alpha=one, out_dtype=np.int32)[0, 0]) == 2001 * 127**2
+
+
+def test_options_may_be_numpy_integers():
+    kernel, x = normal(0, 3, 8), normal(1, 2, 3, 4)
+    assert_close(jx.pack(kernel, gates=np.int64(4)), jx.pack(kernel, gates=4), 0)
+    assert "gates1_" in jax.tree_util.keystr(jax.tree.leaves_with_path(jx.pack(kernel, gates=True))[0][0])
+    assert_close(jx.batch_statistics(x, axis=np.array([0, 2])), jx.batch_statistics(x, axis=(0, 2)), 0)
+
+
+REAL, COMPLEX = np.ones((2, 2), np.float32), np.full((2, 2), 1j, np.complex64)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jx.dense(COMPLEX, REAL, out_dtype=np.float32),
+        lambda: jx.brgemm(COMPLEX[None], REAL[None], out_dtype=np.float32),
+        lambda: jx.pack(COMPLEX, dtype=np.float32),
+        lambda: jx.batch_norm(REAL, statistics=jx.Statistics(COMPLEX[0], REAL[0])),
+        lambda: jx.rnn(COMPLEX, REAL, REAL, initial_state=REAL[0]),
+    ],
+)
+def test_an_imaginary_part_is_never_dropped(call):
+    with pytest.raises(TypeError, match="imaginary part"):
+        call()
+
+
+def test_an_array_that_jax_refuses_is_named_with_its_type():
+    with pytest.raises(TypeError, match="x must be an array, got ndarray of >f4"):
+        jx.dense(REAL.astype(">f4"), REAL)
+
+
+def test_compressing_a_constant_inside_jit_says_what_to_do():
+    kernel = jnp.ones((2, 2), jnp.bfloat16)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: jx.dense(x, jx.compress(kernel)))(REAL)

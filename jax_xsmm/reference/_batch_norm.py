@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_xsmm import _activations, _arguments
@@ -49,7 +50,7 @@ def checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
     x = _arguments.array("x", x)
     _arguments.float_type("x", x.dtype)
     try:
-        given = [operator.index(one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+        given = [operator.index(one) for one in np.atleast_1d(np.array(axis, object))]
     except TypeError as error:
         raise TypeError(f"axis must be an integer or a sequence of integers, got {axis!r}") from error
     if not all(-x.ndim <= one < x.ndim for one in given):
@@ -80,6 +81,7 @@ def checked(
         raise ValueError(f"epsilon must not be negative, got {epsilon}")
     if statistics is not None:
         given = checked_statistics("statistics", statistics, batch.channels)
+        _arguments.require_real(batch.x.dtype, statistics=given.mean)
         wide = _arguments.sum_type(batch.x.dtype)
         real = jnp.finfo(wide).dtype
         count = None if given.count is None else given.count.astype(real)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_xsmm import _activations, _arguments
 from jax_xsmm._activations import Activation
 from jax_xsmm._arguments import FLOAT32, Arrays, static
-from jax_xsmm._sharding import on_auto_axes, spec_of
+from jax_xsmm._sharding import on_auto_axes, product_spec, spec_of
 
 PostOp = Activation | tuple[str, ArrayLike]
 
@@ -81,9 +81,9 @@ def checked(
     compute = FLOAT32 if integer else jnp.result_type(a, b)
 
     floats = _arguments.present(c=_arguments.optional("c", c, (m, n)), bias=_arguments.optional("bias", bias, (n,)))
-    factor = _arguments.array("alpha", alpha, ())
-    if a.shape[0] != 0 and not (isinstance(alpha, int | float) and alpha == 1):
-        floats["alpha"] = factor
+    if not (isinstance(alpha, int | float | np.number) and alpha == 1):
+        factor = _arguments.array("alpha", alpha, ())
+        floats |= {"alpha": factor} if a.shape[0] != 0 else {}
     if c is not None:
         floats["beta"] = _arguments.array("beta", beta, ())
     if scale is not None:
@@ -117,6 +117,7 @@ def checked(
     if out_dtype not in INTEGER_RESULTS and not jnp.issubdtype(out_dtype, jnp.inexact):
         raise TypeError(f"out_dtype must be floating point, int8, uint8 or int32; got {out_dtype}")
     _arguments.require_real(compute, **floats)
+    _arguments.require_real(out_dtype, a=a, b=b)
     floats = {name: value.astype(_arguments.sum_type(compute)) for name, value in floats.items()}
     matrices = {name: jnp.atleast_2d(array) for name, array in (points | floats).items()}
     return Product({"a": a, "b": b} | matrices, tuple(names), out_dtype)
@@ -171,7 +172,8 @@ def run(implementation: Callable[[Product], jax.Array], product: Product) -> jax
     if product.integer or product.out_dtype in INTEGER_RESULTS:
         implementation = jax.custom_jvp(implementation)
         implementation.defjvp(_refuse_tangents)
-    return on_auto_axes(implementation, product, jax.P(spec_of(product.arrays["a"])[1]))
+    spec = product_spec(spec_of(product.arrays["a"])[1:2], spec_of(product.arrays["b"])[2])
+    return on_auto_axes(implementation, product, spec)
 
 
 def brgemm(

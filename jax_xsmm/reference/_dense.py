@@ -11,7 +11,7 @@ from jax_xsmm import _activations, _arguments
 from jax_xsmm._activations import Activation
 from jax_xsmm._arguments import static
 from jax_xsmm._kernel_layouts import Kernel, KernelLike, checked_kernel, unpack
-from jax_xsmm._sharding import on_auto_axes, spec_of
+from jax_xsmm._sharding import on_auto_axes, product_spec, spec_of
 from jax_xsmm.reference._arithmetic import product
 
 
@@ -51,7 +51,8 @@ def evaluate(layer: Layer) -> jax.Array:
 
 
 def run(implementation: Callable[[Layer], jax.Array], layer: Layer) -> jax.Array:
-    return on_auto_axes(implementation, layer, jax.P(*spec_of(layer.x)[:-1]))
+    columns = spec_of(layer.kernel)[1] if isinstance(layer.kernel, jax.Array) else None
+    return on_auto_axes(implementation, layer, product_spec(spec_of(layer.x)[:-1], columns))
 
 
 def dense(

@@ -101,7 +101,8 @@ def checked(
             raise TypeError(f"initial_state must be the pair (c, h), got {type(initial_state).__name__}")
         for name, state in zip(cell.states, initial_state if cell.kind == "lstm" else [initial_state]):
             arrays[f"initial_{name}"] = _arguments.array("initial_state", state, (*layer.batch, hidden))
-            _arguments.float_type("initial_state", arrays[f"initial_{name}"].dtype)
+            state_type = _arguments.float_type("initial_state", arrays[f"initial_{name}"].dtype)
+            _arguments.require_real(state_type, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
     _arguments.require_real(compute, **{name: array for name, array in arrays.items() if name != "x"})
     if lengths is not None:
         arrays["lengths"] = _arguments.array("lengths", lengths, layer.batch)
@@ -173,7 +174,10 @@ def run(implementation: Callable[[Layer], Arrays], layer: Layer) -> tuple[Any, A
     *axes, _ = spec_of(layer.arrays["x"])
     batch = axes[1:] if layer.time_major else axes[:-1]
     sequence = jax.P(None, *batch) if layer.time_major else jax.P(*batch)
-    specs = {f"final_{name}": jax.P(*batch) for name in layer.cell.states} | dict.fromkeys(layer.cell.outputs, sequence)
+    specs = dict.fromkeys(layer.cell.outputs, sequence)
+    for name in layer.cell.states:  # A final state is sharded and typed as the initial one, so that it can be a carry.
+        initial = layer.arrays.get(f"initial_{name}")
+        specs[f"final_{name}"] = jax.P(*(batch if initial is None else spec_of(initial)))
     results = on_auto_axes(implementation, layer, specs)
     final = [results[f"final_{name}"] for name in layer.cell.states]
     if "initial_h" in layer.arrays:

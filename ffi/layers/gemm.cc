@@ -285,7 +285,8 @@ class Product {
 // product has neither fault, which pays for turning its result around if the sums are long.
 bool PrefersTranspose(const Gemm& gemm) {
   return gemm.a.depth_stride != 1 && gemm.columns <= kStreamingRows && gemm.rows > gemm.columns &&
-         gemm.depth >= 8 * gemm.columns && gemm.start != Start::kResume && !gemm.epilogue;
+         gemm.depth >= 8 * gemm.columns && gemm.out.stride == gemm.columns && gemm.start != Start::kResume &&
+         !gemm.epilogue;
 }
 
 void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm) {
@@ -296,11 +297,9 @@ void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm) {
   for (Index column = 0; column < columns; ++column) {
     for (Index row = 0; row < rows; ++row) upright.as()[row * columns + column] = transposed.as()[column * rows + row];
   }
-  // An output without gaps is taken as one long row, in whole vectors.
-  const Index width = gemm.out.stride == columns ? rows * columns : columns, height = rows * columns / width;
-  const Matrix sums{upright.pointer(), width};
-  if (gemm.start == Start::kAdd) return backend.combine(BinaryOp::kAdd, gemm.out, 1, sums, 1, height, width);
-  backend.convert(sums, gemm.out, height, width);
+  const Matrix sums{upright.pointer()};  // As one long row, like the output, which has no gaps.
+  if (gemm.start == Start::kAdd) return backend.combine(BinaryOp::kAdd, gemm.out, 1, sums, 1, 1, rows * columns);
+  backend.convert(sums, gemm.out, 1, rows * columns);
 }
 
 }  // namespace

@@ -126,13 +126,10 @@ class Recurrence:
         return (carry, outputs) if options.return_carry else outputs
 
 
-class TwoHalves:
-    """Passes for a `Bidirectional` in Flax's own call, and hands `resets` to its halves."""
-
-    def __init__(self, module: Any, halves: Iterable[Callable[..., Any]], resets: Any) -> None:
-        self._module = module
-        keywords = {} if resets is None else {"resets": resets}
-        self.forward_rnn, self.backward_rnn = (functools.partial(half, **keywords) for half in halves)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+def with_halves(module: Any, halves: Iterable[Callable[..., Any]], resets: Any) -> Any:
+    """A shallow copy of a `Bidirectional`, on which Flax's own call runs these halves and gives them `resets`."""
+    keywords = {} if resets is None else {"resets": resets}
+    forward, backward = (functools.partial(half, **keywords) for half in halves)
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), forward_rnn=forward, backward_rnn=backward)
+    return view

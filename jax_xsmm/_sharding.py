@@ -45,4 +45,5 @@ def on_auto_axes(function: Callable[[Operands], Results], operands: Operands, sp
             return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(operands)
 
     # Inside a `shard_map` that leaves Explicit axes, JAX cannot keep the residuals of `auto_axes`: recompute them.
-    return jax.jit(jax.checkpoint(sharded) if mesh.manual_axes else sharded)(jax.tree.map(on_mesh, operands))
+    region = jax.checkpoint(sharded) if mesh.manual_axes else sharded
+    return jax.jit(lambda operands: region(jax.tree.map(on_mesh, operands)))(operands)

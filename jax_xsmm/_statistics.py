@@ -8,7 +8,7 @@ import jax.export
 import jax.numpy as jnp
 
 from jax_xsmm._arguments import FLOAT32, Shape, array, optional
-from jax_xsmm._sharding import on_auto_axes
+from jax_xsmm._sharding import on_auto_axes, spec_of
 
 
 class Statistics(NamedTuple):
@@ -79,4 +79,5 @@ def merge_statistics(parts: Sequence[Statistics]) -> Statistics:
     def stack(*leaves: jax.Array) -> jax.Array:
         return jnp.stack(leaves).astype(jnp.result_type(FLOAT32, *leaves))
 
-    return on_auto_axes(lambda parts: merge_stacked(jax.tree.map(stack, *parts)), checked, jax.P())
+    spec = jax.P(*spec_of(checked[0].mean))
+    return on_auto_axes(lambda parts: merge_stacked(jax.tree.map(stack, *parts)), checked, spec)

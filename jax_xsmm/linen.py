@@ -12,13 +12,13 @@ from typing import Any, ParamSpec, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.core.scope import in_filter
 from flax.linen.dtypes import promote_dtype
+from flax.traverse_util import flatten_dict
 
 from jax_xsmm import _flax
 from jax_xsmm._activations import Activation
-from jax_xsmm._flax_recurrent import Episodes, Recurrence, SequenceOptions, TwoHalves, cell_reasons
+from jax_xsmm._flax_recurrent import Episodes, Recurrence, SequenceOptions, cell_reasons, with_halves
 from jax_xsmm._statistics import Statistics
 
 __all__ = ["RNN", "BatchNorm", "Bidirectional", "Dense", "accelerate"]
@@ -36,14 +36,15 @@ def _parameter_type(module: Any, name: str, used: bool = True) -> Any:
     return jnp.result_type(stored[0]) if stored else module.param_dtype
 
 
-def _stock_call(module: Any, kind: type[nn.Module]) -> _Stock:
-    """Without linen's wrapper, which would show interceptors and `capture_intermediates` a second call."""
-    return functools.partial(inspect.unwrap(kind.__call__), module)
+def _unwrapped(method: Any) -> _Stock:
+    """A bound method without linen's wrapper, which would show interceptors and captures a second call."""
+    return functools.partial(inspect.unwrap(method.__func__), method.__self__)
 
 
 def _fused_activation(module: "Dense | BatchNorm") -> Activation:
-    for kind in type(module).__mro__:
-        if kind not in (Dense, BatchNorm) and {"activation", "__call__"} <= vars(kind).keys() and module.activation:
+    for kind in type(module).__mro__ if module.activation else ():
+        overrides = kind not in (Dense, BatchNorm) and "__call__" in vars(kind)
+        if overrides and "activation" in {*vars(kind), *inspect.get_annotations(kind)}:
             raise TypeError(f"{kind.__name__} must rename its field `activation`, which super().__call__ applies too")
     return module.activation
 
@@ -120,20 +121,21 @@ _CELLS = {
 
 
 def _recurrence(cell: Any, inputs: int) -> Recurrence | None:
-    """None if the parameters are not the cell's own: a checkpoint does not fit, or an interceptor has added some."""
+    """None unless the variables are just the cell's own: a checkpoint may not fit, or an interceptor may add some."""
     kind, gates = _CELLS[type(cell).__call__]
-    biased = [("h" if kind == "lstm" else "i") + gate for gate in gates]
-    candidate = ["hn"] if kind == "gru" else []
-    names = [side + gate for side in "ih" for gate in gates]
-    layers = {name: nn.meta.unbox(cell.get_variable("params", name, {})) for name in names}
-    for name, layer in layers.items():
-        shapes = {"kernel": (inputs if name[0] == "i" else cell.features, cell.features)}
-        bias = {"bias": (cell.features,)} if name in biased + candidate else {}
-        if {key: getattr(value, "shape", None) for key, value in layer.items()} != shapes | bias:
-            return None
-    kernels, recurrent_kernels = ([layers[side + gate]["kernel"] for gate in gates] for side in "ih")
-    biases = [layers[name]["bias"] for name in biased]
-    return Recurrence(cell, kind, kernels, recurrent_kernels, biases, *(layers[name]["bias"] for name in candidate))
+    sides = {"i": (inputs, cell.features), "h": (cell.features, cell.features)}
+    kernels = [[("params", side + gate, "kernel") for gate in gates] for side in sides]
+    biases = [("params", ("h" if kind == "lstm" else "i") + gate, "bias") for gate in gates]
+    candidate = [("params", "hn", "bias")] if kind == "gru" else []
+    expected: dict[Any, Any] = {path: shape for paths, shape in zip(kernels, sides.values()) for path in paths}
+    expected |= dict.fromkeys(biases + candidate, (cell.features,))
+    found = flatten_dict(nn.meta.unbox(cell.variables))
+    if "__call__" not in vars(type(cell)):  # A subclass may hold more beside the gates, such as a learned carry.
+        found = {path: value for path, value in found.items() if ("params", path[1], "kernel") in expected}
+    if {path: getattr(value, "shape", None) for path, value in found.items()} != expected:
+        return None
+    by_gate = ([found[path] for path in paths] for paths in (*kernels, biases))
+    return Recurrence(cell, kind, next(by_gate), next(by_gate), next(by_gate), *(found[path] for path in candidate))
 
 
 def _step_through_episodes(call: _Stock, args: Any, kwargs: Any, context: Any) -> Any:
@@ -164,12 +166,13 @@ def _rnn(module: Any, stock: _Stock, inputs: Any, *, resets: Any = None, **argum
     if carry is None:
         key = arguments.get("init_key")
         carry = cell.initialize_carry(jax.random.key(0) if key is None else key, step_shape)
-    if cell.is_mutable_collection("params"):
+    recurrence = _recurrence(cell, x.shape[-1])
+    if recurrence is None and cell.is_mutable_collection("params"):
         # One step of Flax's own scan makes the parameters exactly as a whole sequence would.
         stock(jnp.zeros((1, *step_shape), x.dtype), initial_carry=carry, time_major=True)
-    recurrence = _recurrence(cell, x.shape[-1])
+        recurrence = _recurrence(cell, x.shape[-1])
     if recurrence is None:
-        return on_flax("its cell has other parameters than Flax gives it")
+        return on_flax("its cell has other variables than Flax gives it")
     if reason := _flax.first_reason(recurrence.reasons(x, carry)):
         return on_flax(reason)
     return recurrence(x, carry, arguments.get("seq_lengths"), resets, options)
@@ -182,7 +185,7 @@ class Dense(nn.Dense):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        return _dense(self, _stock_call(self, nn.Dense), inputs, activation=_fused_activation(self))
+        return _dense(self, _unwrapped(super().__call__), inputs, activation=_fused_activation(self))
 
 
 class BatchNorm(nn.BatchNorm):
@@ -202,7 +205,7 @@ class BatchNorm(nn.BatchNorm):
         mask: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        stock, activation = _stock_call(self, nn.BatchNorm), _fused_activation(self)
+        stock, activation = _unwrapped(super().__call__), _fused_activation(self)
         return _batch_norm(self, stock, x, use_running_average, mask=mask, residual=residual, activation=activation)
 
 
@@ -214,7 +217,7 @@ class RNN(nn.RNN):
     """
 
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
-        return _rnn(self, _stock_call(self, nn.RNN), inputs, resets=resets, **arguments)
+        return _rnn(self, _unwrapped(super().__call__), inputs, resets=resets, **arguments)
 
 
 class Bidirectional(nn.Bidirectional):
@@ -224,9 +227,9 @@ class Bidirectional(nn.Bidirectional):
     """
 
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
-        halves = TwoHalves(self, (self.forward_rnn, self.backward_rnn), resets)
+        view = with_halves(self, (self.forward_rnn, self.backward_rnn), resets)
         with _accelerated():
-            return _stock_call(halves, nn.Bidirectional)(inputs, **arguments)
+            return _unwrapped(super(Bidirectional, view).__call__)(inputs, **arguments)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
@@ -255,7 +258,7 @@ def _accelerated() -> Iterator[None]:
 
 def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`fn`, such as `model.apply`, with the stock `Dense`, `BatchNorm` and `RNN` layers inside it on the kernels."""
-    if isinstance(fn, nnx.Module) or not callable(fn):
+    if not callable(fn):
         raise TypeError(f"fn must be a function of linen layers, such as model.apply; got {type(fn).__name__}")
 
     @functools.wraps(fn, updated=())

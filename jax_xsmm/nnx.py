@@ -13,7 +13,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_xsmm import _flax
 from jax_xsmm._activations import Activation
-from jax_xsmm._flax_recurrent import Episodes, Recurrence, SequenceOptions, TwoHalves, cell_reasons
+from jax_xsmm._flax_recurrent import Episodes, Recurrence, SequenceOptions, cell_reasons, with_halves
 from jax_xsmm._statistics import Statistics
 
 __all__ = ["RNN", "BatchNorm", "Bidirectional", "Linear", "accelerate"]
@@ -201,7 +201,7 @@ class Bidirectional(nnx.Bidirectional):
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
         halves: list[Any] = [self.forward_rnn, self.backward_rnn]
         halves = [functools.partial(_rnn, half) if type(half).__call__ is nnx.RNN.__call__ else half for half in halves]
-        return nnx.Bidirectional.__call__(TwoHalves(self, halves, resets), inputs, **arguments)  # type: ignore[arg-type]
+        return super(Bidirectional, with_halves(self, halves, resets)).__call__(inputs, **arguments)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import errors, nnx
+from flax import errors
 from flax_cases import HIDDEN, INPUTS, RESETS, X, assert_same, run
 
 import jax_xsmm as jx
@@ -48,6 +48,43 @@ def test_an_interceptor_keeps_its_weights_and_its_effect(library, wrap):
     assert_same(wrap(model_of(library).apply)(variables, X), expected)
 
 
+@pytest.mark.parametrize(("collection", "kind"), [("extra", nn.Dense), ("params", nn.GRUCell)])
+def test_an_interceptor_may_keep_its_weights_anywhere_in_the_cell(collection, kind):
+    def scaling(call, args, kwargs, context):
+        if not isinstance(context.module, kind) or context.method_name != "__call__":
+            return call(*args, **kwargs)
+        return call(*args[:-1], args[-1] * context.module.scope.variable(collection, "factor", jnp.float32, 3).value)
+
+    layers = [library.RNN(nn.GRUCell(2), variable_broadcast=["params", "extra"]) for library in (xnn, nn)]
+    with nn.intercept_methods(scaling):
+        assert_same(*(layer.init_with_output(KEY, X) for layer in layers))
+
+
+def test_a_cell_with_a_learned_carry_stays_native_even_if_mutable():
+    class Learned(nn.GRUCell):
+        def setup(self):
+            self.start = self.param("start", nn.initializers.ones, (self.features,))
+
+        def initialize_carry(self, key, shape):
+            return jnp.broadcast_to(self.start, (*shape[:-1], self.features))
+
+    expected, variables = nn.RNN(Learned(2)).init_with_output(KEY, X)
+    assert_same(xnn.RNN(Learned(2)).init_with_output(KEY, X), (expected, variables))
+    assert [entry.name for entry in jx.explain(xnn.RNN(Learned(2)).apply, variables, X, mutable=True)] == ["gru"]
+
+
+def test_a_later_base_class_keeps_its_call():
+    class Negated(nn.Bidirectional):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    class Both(xnn.Bidirectional, Negated):
+        pass
+
+    plain, both = (kind(nn.RNN(nn.GRUCell(2)), nn.RNN(nn.GRUCell(2))) for kind in (xnn.Bidirectional, Both))
+    assert_same(both.init_with_output(KEY, X, resets=RESETS)[0], -plain.init_with_output(KEY, X, resets=RESETS)[0])
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -72,8 +109,16 @@ def test_a_subclass_that_may_apply_its_own_activation_is_refused():
     class Rectified(xnn.Dense):
         activation: object = "relu"
 
-    with pytest.raises(TypeError, match="Gated must rename its field"):
-        Gated(2).init(KEY, X)
+    class WithoutDefault(xnn.Dense):
+        activation: object
+
+        @nn.compact
+        def __call__(self, x):
+            return self.activation(super().__call__(x))
+
+    for kind in (Gated, WithoutDefault):
+        with pytest.raises(TypeError, match=f"{kind.__name__} must rename its field"):
+            kind(2, activation=nn.sigmoid).init(KEY, X)
     y, variables = nn.remat(Rectified)(2).init_with_output(KEY, X)
     assert_same(y, nn.relu(nn.Dense(2).apply(variables, X)))
 
@@ -112,7 +157,6 @@ def test_an_axis_out_of_range_is_refused():
         xnn.BatchNorm(False, axis=-4).init(KEY, X)
 
 
-@pytest.mark.parametrize("wrong", [3, nnx.Dropout(0.5)])
-def test_accelerate_refuses_what_it_cannot_accelerate(wrong):
+def test_accelerate_refuses_what_is_no_function():
     with pytest.raises(TypeError, match="function of linen layers"):
-        xnn.accelerate(wrong)
+        xnn.accelerate({"params": {}})

@@ -78,3 +78,14 @@ def test_a_state_keeps_its_sharding_as_a_carry(state, rows):
     with on_mesh(AxisType.Explicit):
         actual = run_native(stream, *jax.device_put((X[0], X), (state, P(None, rows))))
     assert_close(actual, expected, TOLERANCE)
+
+
+def test_an_eager_call_needs_no_mesh_to_be_set(layers):
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("a",), (AxisType.Explicit,)), P("a"))
+    assert_close(layers[0](jax.device_put(X[0], rows), KERNEL), layers[1](X[0], KERNEL), TOLERANCE)
+
+
+def test_merged_statistics_keep_the_sharding_of_their_channels():
+    with on_mesh(AxisType.Explicit):
+        part = jax.device_put(jx.Statistics(*KERNEL[:3] ** 2), P("b"))
+        assert list(map(jax.typeof, jx.merge_statistics([part, part]))) == list(map(jax.typeof, part))

@@ -63,4 +63,6 @@ def test_native_includes_run_one_way_and_only_kernels_see_intrinsics():
 @pytest.mark.parametrize("module", [jx, jx.reference, jax_xsmm.linen, jax_xsmm.nnx], ids=lambda module: module.__name__)
 def test_every_public_name_has_a_docstring_of_its_own(module):
     public = {name: getattr(module, name) for name in module.__all__}
-    assert not [name for name, value in public.items() if callable(value) and not value.__doc__]
+    # Dataclasses and named tuples make up one that starts with their name.
+    texts = {name: value.__doc__ or name for name, value in public.items() if callable(value)}
+    assert not [name for name, text in texts.items() if text.startswith(name)]

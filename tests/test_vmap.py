@@ -114,7 +114,7 @@ class Program(NamedTuple):
 
 
 @st.composite
-def programs(choose, kind):
+def programs(choose, kind, dtype):
     name, shapes, options, gates = kind(choose)
     ranks, maps = {name: len(shape) for name, shape in shapes.items()}, []
     for _ in range(choose(st.integers(1, 3))):
@@ -126,7 +126,7 @@ def programs(choose, kind):
     # With the data's gradient among them, the gradients have a scale even where one of them cancels.
     moving = floats[0], *some(choose, **dict.fromkeys(floats[1:]))
     layer = Layer(name, tuple(shapes.items()), tuple(options.items()), gates)
-    return Program(layer, choose(st.sampled_from(list(TOLERANCES))), tuple(maps), choose(st.integers(0, 3)), moving)
+    return Program(layer, dtype, tuple(maps), choose(st.integers(0, 3)), moving)
 
 
 @functools.cache
@@ -139,9 +139,10 @@ def prepare(program):
 
 
 @pytest.mark.parametrize("kind", [dense, batch_norm, recurrent, brgemm])
-def test_any_nest_of_vmap_and_grad(backend, kind):
-    @seeded(examples=20)
-    @hypothesis.given(programs(kind))
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_any_nest_of_vmap_and_grad(backend, kind, dtype):
+    @seeded(examples=12)
+    @hypothesis.given(programs(kind, dtype))
     def agrees(program):
         compiled, arrays, expected = prepare(program)
         assert targets(compiled) or not expected[0].size

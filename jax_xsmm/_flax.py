@@ -49,7 +49,10 @@ def type_reasons(types: Iterable[np.dtype], *inputs: Any) -> dict[str, bool]:
 def is_algorithm(precision: Any) -> bool:
     """XLA's CPU backend ignores a plain precision, but not a dot algorithm."""
     named = isinstance(precision, str) and precision in jax.lax.DotAlgorithmPreset.__members__
-    return named or isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
+    if named or isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return True
+    jax.tree.map(jax.lax.Precision, precision)  # Rejects a misspelt name, as Flax's product would.
+    return False
 
 
 def fused(activation: Activation) -> tuple[str | None, Callable[[jax.Array], jax.Array]]:

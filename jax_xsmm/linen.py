@@ -61,6 +61,7 @@ def _dense(module: Any, stock: _Stock, inputs: jax.Array, *, activation: Activat
         return _flax.finish(_flax.on_flax(module, reason, inputs, lambda: stock(inputs)), activation)
     kernel = module.param("kernel", module.kernel_init, (jnp.shape(inputs)[-1], module.features), module.param_dtype)
     bias = module.param("bias", module.bias_init, (module.features,), module.param_dtype) if module.use_bias else None
+    compute = _flax.promoted(module.dtype, jnp.asarray(inputs), kernel, bias)  # An initializer may ignore param_dtype.
     return _flax.dense_layer(inputs, kernel, bias, activation, compute, compute)
 
 
@@ -101,7 +102,7 @@ def _batch_norm(
         mask=mask,
         running=Statistics(mean.value, var.value) if frozen else None,
         axis_name=None if module.is_initializing() else module.axis_name,
-        out_dtype=out_dtype,
+        out_dtype=_flax.promoted(module.dtype, x, scale, bias),  # An initializer may ignore param_dtype.
     )
     if not frozen and not module.is_initializing():
         measured_type = jnp.float32 if module.force_float32_reductions else _flax.promoted(module.dtype, x)

@@ -84,6 +84,7 @@ DENSE = {
     "integer input": Case(dtype=jnp.int32),
     "vector": Case(shape=(INPUTS,)),
     "precision": Case({"precision": "highest"}),
+    "two precisions": Case({"precision": (jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST)}),
     "algorithm": Case({"precision": "F32_F32_F32"}, reason="precision is an algorithm"),
     "dot_general": Case({"dot_general": halved_dot}, reason="dot_general is custom"),
     "float16": Case({"dtype": jnp.float16}, reason="no float16"),

@@ -237,3 +237,19 @@ def test_fields_keep_their_positions():
     for layer in CASES:
         ours, stock = ([field.name for field in dataclasses.fields(getattr(one, layer))] for one in (xnn, nn))
         assert [name for name in ours if name != "activation"] == stock
+
+
+@pytest.mark.parametrize("library", [nn, xnn])
+@pytest.mark.parametrize("precision", ["hihgest", ("high", "hihgest")])
+def test_a_misspelt_precision_is_refused(library, precision):
+    with pytest.raises(ValueError, match="hihgest"):
+        library.Dense(HIDDEN, precision=precision).init(KEY, X)
+
+
+@pytest.mark.parametrize("layer, first", [("Dense", HIDDEN), ("BatchNorm", False)])
+def test_an_initializer_that_ignores_param_dtype_decides_the_output_type(layer, first):
+    def pretrained(key, shape, dtype):
+        return scrambled(key, shape, jnp.float32)
+
+    ours, stock = (getattr(one, layer)(first, param_dtype=BF16, bias_init=pretrained) for one in (xnn, nn))
+    assert_same(ours.init_with_output(KEY, X.astype(BF16)), stock.init_with_output(KEY, X.astype(BF16)))

@@ -210,3 +210,5 @@ def test_errors_are_those_of_flax():
         build(xnnx, "BatchNorm", Case({"use_running_average": None}))(X)
     with pytest.raises(TypeError, match="lengths"):
         build(xnnx, "RNN", Case())(X, lengths=LENGTHS)
+    with pytest.raises(ValueError, match="hihgest"):
+        build(xnnx, "Linear", Case({"precision": "hihgest"}))(X)

@@ -16,9 +16,9 @@ BFLOAT16 = np.dtype(jnp.bfloat16)
 NATIVE_FLOATS = (FLOAT32, BFLOAT16)
 
 
-def static(**options: Any) -> Any:
+def static() -> Any:
     """Marks a field of a registered dataclass as an option, not an array."""
-    return dataclasses.field(metadata={"static": True}, **options)
+    return dataclasses.field(metadata={"static": True})
 
 
 def _within(integers: Any, dtype: DTypeLike) -> Any:

@@ -26,6 +26,7 @@ __all__ = ["RNN", "BatchNorm", "Bidirectional", "Dense", "accelerate"]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Stock = Callable[..., Any]  # Flax's own __call__, bound to the module.
+_Shapes = dict[tuple[str, ...], tuple[int, ...]]  # Of variables, by path.
 
 
 def _parameter_type(module: Any, name: str, used: bool = True) -> Any:
@@ -50,8 +51,9 @@ def _fused_activation(module: "Dense | BatchNorm") -> Activation:
 
 
 def _dense(module: Any, stock: _Stock, inputs: jax.Array, *, activation: Activation = None) -> jax.Array:
+    x = jnp.asarray(inputs)
     types = _parameter_type(module, "kernel"), _parameter_type(module, "bias", module.use_bias)
-    compute = _flax.promoted(module.dtype, jnp.asarray(inputs), *types)
+    compute = _flax.promoted(module.dtype, x, *types)
     reasons = {
         "its dot_general is custom": module.dot_general_cls or module.dot_general not in (None, jax.lax.dot_general),
         "its promote_dtype is custom": module.promote_dtype is not promote_dtype,
@@ -61,7 +63,7 @@ def _dense(module: Any, stock: _Stock, inputs: jax.Array, *, activation: Activat
         return _flax.finish(_flax.on_flax(module, reason, inputs, lambda: stock(inputs)), activation)
     kernel = module.param("kernel", module.kernel_init, (jnp.shape(inputs)[-1], module.features), module.param_dtype)
     bias = module.param("bias", module.bias_init, (module.features,), module.param_dtype) if module.use_bias else None
-    compute = _flax.promoted(module.dtype, jnp.asarray(inputs), kernel, bias)  # An initializer may ignore param_dtype.
+    compute = _flax.promoted(module.dtype, x, kernel, bias)  # An initializer may ignore param_dtype.
     return _flax.dense_layer(inputs, kernel, bias, activation, compute, compute)
 
 
@@ -124,19 +126,24 @@ _CELLS = {
 def _recurrence(cell: Any, inputs: int) -> Recurrence | None:
     """None unless the variables are just the cell's own: a checkpoint may not fit, or an interceptor may add some."""
     kind, gates = _CELLS[type(cell).__call__]
-    sides = {"i": (inputs, cell.features), "h": (cell.features, cell.features)}
-    kernels = [[("params", side + gate, "kernel") for gate in gates] for side in sides]
-    biases = [("params", ("h" if kind == "lstm" else "i") + gate, "bias") for gate in gates]
-    candidate = [("params", "hn", "bias")] if kind == "gru" else []
-    expected: dict[Any, Any] = {path: shape for paths, shape in zip(kernels, sides.values()) for path in paths}
-    expected |= dict.fromkeys(biases + candidate, (cell.features,))
+
+    def shapes(side: str, name: str, *rows: int) -> _Shapes:
+        return {("params", side + gate, name): (*rows, cell.features) for gate in gates}
+
+    kernels, recurrent_kernels = shapes("i", "kernel", inputs), shapes("h", "kernel", cell.features)
+    biases = shapes("h" if kind == "lstm" else "i", "bias")
+    candidate: _Shapes = {("params", "hn", "bias"): (cell.features,)} if kind == "gru" else {}
+    expected = kernels | recurrent_kernels | biases | candidate
     found = flatten_dict(nn.meta.unbox(cell.variables))
     if "__call__" not in vars(type(cell)):  # A subclass may hold more beside the gates, such as a learned carry.
         found = {path: value for path, value in found.items() if ("params", path[1], "kernel") in expected}
     if {path: getattr(value, "shape", None) for path, value in found.items()} != expected:
         return None
-    by_gate = ([found[path] for path in paths] for paths in (*kernels, biases))
-    return Recurrence(cell, kind, next(by_gate), next(by_gate), next(by_gate), *(found[path] for path in candidate))
+
+    def values(paths: _Shapes) -> list[jax.Array]:
+        return [found[path] for path in paths]
+
+    return Recurrence(cell, kind, values(kernels), values(recurrent_kernels), values(biases), *values(candidate))
 
 
 def _step_through_episodes(call: _Stock, args: Any, kwargs: Any, context: Any) -> Any:

@@ -9,12 +9,12 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Arrays
+from benchmarks.inputs import Arrays, make_inputs
 from benchmarks.program import Memory
 
 TIMEOUT_SECONDS = 120
@@ -31,7 +31,7 @@ class Worker:
         self, contender: str, python: str = sys.executable, launcher: Sequence[str] = (), **environment: str
     ) -> None:
         self.contender = contender
-        self._python = [*launcher, python]
+        self._command = [*launcher, python, "-m", "benchmarks.worker", contender]
         self._environment = environment
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -75,12 +75,21 @@ class Worker:
         self._socket.settimeout(TIMEOUT_SECONDS)
         with far_end:
             self._process = subprocess.Popen(
-                [*self._python, "-m", "benchmarks.worker", self.contender, str(far_end.fileno())],
+                [*self._command, str(far_end.fileno())],
                 cwd=Path(__file__).parent.parent,
                 env=os.environ | {"JAX_PLATFORMS": "cpu"} | self._environment,
                 pass_fds=[far_end.fileno()],
             )
         return self._process
+
+
+@contextlib.contextmanager
+def prepared(*entrants: tuple[Worker, Case]) -> Iterator[list[Worker]]:
+    """The workers, each ready to run its case, until the block ends."""
+    with contextlib.ExitStack() as stack:
+        for worker, case in entrants:
+            stack.enter_context(worker).ask("prepare", case, make_inputs(case))
+        yield [worker for worker, _ in entrants]
 
 
 def memory_in_fresh_process(contender: str, case: Case, inputs: Arrays) -> Memory:

@@ -8,17 +8,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.cases import Case
-from benchmarks.inputs import make_inputs
 from benchmarks.properties.comparison import Comparison, best_milliseconds
 from benchmarks.quota import may_set_quota, quota_of_one_core
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, prepared
 
 AT_MOST = 1.5
 
 
 def many_callers(case: Case, rounds: int) -> Iterator[Comparison]:
     callers = 8 * len(os.sched_getaffinity(0))
-    with _prepared(case, Worker("ours")) as (worker,):
+    with prepared((Worker("ours"), case)) as (worker,):
         many, one = best_milliseconds(rounds, *(partial(worker.ask, "mean_seconds", n) for n in (callers, 1)))
     yield Comparison(f"each call of {callers} Python threads / of one", many, one, AT_MOST)
 
@@ -42,14 +41,6 @@ def busy_cores(case: Case, rounds: int) -> Iterator[Comparison]:
 
 
 def _against_one_thread(what: str, worker: Worker, case: Case, rounds: int) -> Comparison:
-    with _prepared(case, worker, Worker("ours", JAX_XSMM_NUM_THREADS="1")) as workers:
+    with prepared((worker, case), (Worker("ours", JAX_XSMM_NUM_THREADS="1"), case)) as workers:
         time, baseline = best_milliseconds(rounds, *(partial(one.ask, "mean_seconds") for one in workers))
     return Comparison(f"{what} / one thread", time, baseline, AT_MOST)
-
-
-@contextlib.contextmanager
-def _prepared(case: Case, *workers: Worker) -> Iterator[tuple[Worker, ...]]:
-    with contextlib.ExitStack() as stack:
-        for worker in workers:
-            stack.enter_context(worker).ask("prepare", case, make_inputs(case))
-        yield workers

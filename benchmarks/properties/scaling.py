@@ -1,15 +1,13 @@
 """How time and memory follow the size of the work and the number of threads. Each side has a fresh process."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.cases import Case
-from benchmarks.inputs import make_inputs
 from benchmarks.program import Memory
 from benchmarks.properties.comparison import Comparison, best_milliseconds
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, prepared
 
 
 def growth(case: Case, rounds: int) -> Iterator[Comparison]:
@@ -31,12 +29,9 @@ def two_threads(case: Case, rounds: int) -> Iterator[Comparison]:
 
 
 def _measure(entrants: list[tuple[Worker, Case]], rounds: int) -> list[tuple[float, Memory]]:
-    with contextlib.ExitStack() as stack:
-        memory = []
-        for worker, case in entrants:
-            stack.enter_context(worker).ask("prepare", case, make_inputs(case))
-            memory.append(worker.ask("peak_memory"))
-        times = best_milliseconds(rounds, *(partial(worker.ask, "median_seconds") for worker, _ in entrants))
+    with prepared(*entrants) as workers:
+        memory = [worker.ask("peak_memory") for worker in workers]
+        times = best_milliseconds(rounds, *(partial(worker.ask, "median_seconds") for worker in workers))
     return list(zip(times, memory, strict=True))
 
 

@@ -1,4 +1,4 @@
-# The layers against plain loops, with neither Python nor XLA. tests/test_native.py builds and runs this.
+# The layers against plain loops, with neither Python nor XLA. test_native.py builds and runs this.
 cmake_minimum_required(VERSION 3.26)
 project(native_tests LANGUAGES CXX)
 

@@ -2,11 +2,11 @@
 
 import pickle
 
-import flax_cases as cases
 import jax
 import pytest
 from flax import nnx
-from flax_cases import INPUTS, RESETS, X, assert_same, run, scrambled
+from support import flax_cases as cases
+from support.flax_cases import INPUTS, RESETS, X, assert_same, run, scrambled
 
 import jax_xsmm as jx
 from jax_xsmm import nnx as xnnx

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from batch_norm_oracle import (
+from hypothesis import given
+from hypothesis import strategies as st
+from ops.batch_norm.oracle import (
     ACTIVATIONS,
     MODES,
     TRAINING_STEP,
@@ -21,8 +23,6 @@ from batch_norm_oracle import (
     prepare,
     step,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from support import assert_close, normal, seeded, targets, wide
 
 import jax_xsmm as jx

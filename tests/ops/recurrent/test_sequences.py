@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
-from recurrent_cases import (
+from ops.recurrent.cases import (
     BOTH_PASSES,
     MAIN_CELLS,
     Case,

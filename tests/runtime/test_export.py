@@ -9,65 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, normal, run_native, targets, wide
+from support.every_target import SPARSE, inputs, training_step
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
 
 # Written by `save` and `serialize_serving`, under jax 0.10.2 and with JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0.
 # They stand for users' files: add others for a new target, and keep these.
-SAVED_PROGRAM = Path(__file__).parent / "data" / "training_step_v1.jaxexport"
+SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport"
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 TOLERANCE = 2e-5
-
-LENGTHS = np.int32([4, 0, 2, 3, 4, 1])
-RESETS = np.arange(24).reshape(6, 4) % 5 == 2
-SPARSE = (np.arange(49).reshape(7, 7) % 3 * np.linspace(-0.3, 0.3, 7)).astype(jnp.bfloat16)
-BYTES = (np.arange(2 * 7 * 7).reshape(2, 7, 7) * 37).astype(np.int8)
-WEIGHTS = {
-    "dense": [(5, 7), (7,)],
-    "norm": [(7,), (7,)],
-    "lstm": [(7, 28), (7, 28), (28,), (6, 7), (6, 7)],
-    "gru": [(7, 21), (7, 21), (21,), (21,)],
-    "rnn": [(7, 7), (7, 7)],
-    "head": [(4, 7, 7), (6, 7), (7,)],
-}
-
-
-def training_step(ops):
-    """The loss and gradients of a model that uses every target, every cell and every layout of a kernel."""
-    pack, sparse = (jx.pack, jx.compress(SPARSE)) if ops is jx else (lambda kernel, **_: kernel, SPARSE)
-
-    def loss(weights, x):
-        kernel, bias = weights["dense"]
-        y = ops.dense(x, pack(kernel), bias, activation="gelu")
-        residual, mask = ops.dense(y, sparse, activation="tanh"), np.arange(4)[:, None] < LENGTHS[:, None, None]
-        y, statistics = ops.batch_norm(y, *weights["norm"], residual=residual, activation="relu", mask=mask)
-        *lstm, c, h = weights["lstm"]
-        (cells, y), (c, h) = ops.lstm(
-            y, *lstm, initial_state=(c, h), lengths=LENGTHS, forget_bias=1.0, return_cells=True
-        )
-        y, _ = ops.gru(y + cells, *weights["gru"], resets=RESETS, reverse=True)
-        y, _ = ops.gru(y, *(pack(kernel, gates=3) for kernel in weights["gru"][:2]), reset_after=False)
-        y, _ = ops.rnn(y.swapaxes(0, 1), *weights["rnn"], activation="sigmoid", time_major=True)
-        b, addend, bias = weights["head"]
-        y = ops.brgemm(y, b, addend, alpha=0.5, beta=2.0, bias=bias, post_ops=["silu", ("mul", c), ("max", h)])
-        return jnp.sin(y).sum() + statistics.var.sum()
-
-    def step(weights, x):
-        value, gradients = jax.value_and_grad(loss)(weights, x)
-        quantised = ops.brgemm(
-            BYTES.view(np.uint8), BYTES, a_zero_point=3, b_zero_point=-2, scale=0.25, post_ops=["relu"]
-        )
-        return [value, *jax.tree.leaves(gradients), quantised]
-
-    return step
-
-
-def inputs():
-    seeds = iter(range(1, 100))
-    weights = {name: [normal(next(seeds), *shape, scale=0.5) for shape in shapes] for name, shapes in WEIGHTS.items()}
-    return weights, normal(0, 6, 4, 5)
 
 
 @functools.cache

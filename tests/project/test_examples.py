@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TIMEOUT_SECONDS = 180
 SMALL = ["--steps=40", "--hidden=32", "--batch-size=32"]
 VERSE = "Über den Fluß, über die Brücke,\ngeht eine Katze zur Mühle zurück.\n" * 30

@@ -1,4 +1,4 @@
-"""Builds and runs the C++ tests in native/: on this CPU, under sanitizers, and on emulated CPUs."""
+"""Builds and runs the C++ tests in this folder: on this CPU, under sanitizers, and on emulated CPUs."""
 
 import fcntl
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).resolve().parent / "native"
+SOURCE = Path(__file__).resolve().parent
 BUILDS = SOURCE.parents[1] / "build" / "native"
 X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 PROGRAM_TESTS = ["cores", "team", "blocking", "dense", "brgemm", "batch_norm", "recurrent"]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from batch_norm_oracle import ACTIVATIONS, MODES, Case, assert_agrees, check, forward, prepare
+from ops.batch_norm.oracle import ACTIVATIONS, MODES, Case, assert_agrees, check, forward, prepare
 from support import assert_close, normal, run_native, wide
 
 import jax_xsmm as jx

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import errors
-from flax_cases import HIDDEN, INPUTS, RESETS, X, assert_same, run
+from support.flax_cases import HIDDEN, INPUTS, RESETS, X, assert_same, run
 
 import jax_xsmm as jx
 from jax_xsmm import linen as xnn

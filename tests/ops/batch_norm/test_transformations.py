@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from batch_norm_oracle import TRAINING_STEP, Case, apply, assert_agrees, backward, draw, forward, prepare, step
+from ops.batch_norm.oracle import TRAINING_STEP, Case, apply, assert_agrees, backward, draw, forward, prepare, step
 from support import assert_close, normal, run_native, targets, wide
 
 import jax_xsmm as jx

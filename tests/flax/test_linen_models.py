@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import flax.linen as nn
-import flax_cases as cases
 import jax
 import pytest
-from flax_cases import INPUTS, X, assert_same, run, scrambled
+from support import flax_cases as cases
+from support.flax_cases import INPUTS, X, assert_same, run, scrambled
 
 import jax_xsmm as jx
 from jax_xsmm import linen as xnn

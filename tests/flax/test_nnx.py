@@ -2,14 +2,28 @@
 
 import functools
 
-import flax_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from flax_cases import BF16, HIDDEN, INPUTS, LENGTHS, RESETS, ROWS, SHAPE, STEPS, Case, X, assert_same, run, scrambled
+from support import flax_cases as cases
 from support import normal
+from support.flax_cases import (
+    BF16,
+    HIDDEN,
+    INPUTS,
+    LENGTHS,
+    RESETS,
+    ROWS,
+    SHAPE,
+    STEPS,
+    Case,
+    X,
+    assert_same,
+    run,
+    scrambled,
+)
 
 from jax_xsmm import nnx as xnnx
 

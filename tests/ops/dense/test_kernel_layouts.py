@@ -15,12 +15,12 @@ import pytest
 from flax import serialization
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from ops.dense.oracle import BF16, F32, oracle, small_integers, with_gradients
 from support import assert_close, normal, run_native, seeded, targets, wide
-from test_dense import BF16, F32, oracle, small_integers, with_gradients
 
 import jax_xsmm as jx
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 
 # Rows of x, then the kernel's shape.
 SHAPES = [(1, 1, 1), (2, 5, 7), (7, 33, 17), (17, 64, 128), (1, 1030, 257), (100, 257, 1030), (2050, 15, 65)]

@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from ops.dense.oracle import BF16, F32, NAMES, oracle, small_integers, with_gradients
 from support import assert_close, normal, run_native, seeded, targets, wide
-from test_activations import NAMES, value_and_slope
 
 import jax_xsmm as jx
-
-F32, BF16 = "float32", "bfloat16"
 
 # The types of x, kernel and bias, then dtype and out_dtype.
 TYPES = {
@@ -41,27 +39,6 @@ SHAPES = [
 
 half_normal = functools.partial(normal, scale=0.5)
 tenth_normal = functools.partial(normal, scale=0.1)
-
-
-def small_integers(seed, *shape, dtype=F32):
-    """Sums of their products are exact in float32 in any order, so that results can be compared exactly."""
-    return np.random.default_rng(seed).integers(-8, 9, shape).astype(dtype)
-
-
-def oracle(x, kernel, bias, cotangent, activation):
-    """The result and the gradients of x, kernel and bias, in float64."""
-    x, kernel, bias, cotangent = wide((x, kernel, bias, cotangent))
-    y, slope = value_and_slope(activation, x @ kernel + (0 if bias is None else bias))
-    dz, rows = cotangent * slope, tuple(range(x.ndim - 1))
-    return y, (dz @ kernel.T, np.tensordot(x, dz, (rows, rows)), None if bias is None else dz.sum(rows))
-
-
-def with_gradients(layer):
-    def run(operands, cotangent):
-        y, pull_back = jax.vjp(layer, *operands)
-        return y, pull_back(cotangent)
-
-    return jax.jit(run)
 
 
 def types_of(tree):

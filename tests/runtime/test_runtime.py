@@ -152,7 +152,7 @@ def test_one_core_gets_one_thread_and_serves_many_callers():
 
 @pytest.mark.slow
 def test_a_quota_of_one_core_gets_one_thread_and_serves_many_callers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     from benchmarks.quota import may_set_quota, quota_of_one_core
 
     if not may_set_quota():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from recurrent_cases import BOTH_PASSES, GATES, MAIN_CELLS, Case, compile_native, solved, types_of, with_gradients
+from ops.recurrent.cases import BOTH_PASSES, GATES, MAIN_CELLS, Case, compile_native, solved, types_of, with_gradients
 
 import jax_xsmm as jx
 

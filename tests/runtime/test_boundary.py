@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, normal, wide
-from test_export import inputs, training_step
+from support.every_target import inputs, training_step
 
 import jax_xsmm as jx
 from jax_xsmm import _extension

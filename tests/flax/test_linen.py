@@ -4,13 +4,13 @@ import dataclasses
 import functools
 
 import flax.linen as nn
-import flax_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax_cases import BF16, HIDDEN, LENGTHS, RESETS, ROWS, SHAPE, STEPS, Case, X, assert_same, run, scrambled
+from support import flax_cases as cases
 from support import normal
+from support.flax_cases import BF16, HIDDEN, LENGTHS, RESETS, ROWS, SHAPE, STEPS, Case, X, assert_same, run, scrambled
 
 import jax_xsmm as jx
 from jax_xsmm import linen as xnn

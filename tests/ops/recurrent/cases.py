@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import recurrent_oracle
+from ops.recurrent import oracle as recurrent_oracle
 from support import assert_close, normal, targets, wide
 
 import jax_xsmm as jx

@@ -6,33 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ops.dense.oracle import NAMES, value_and_slope
 from support import assert_close, normal, targets, wide
 
 import jax_xsmm as jx
 
-NAMES = ["relu", "sigmoid", "tanh", "gelu", "silu"]
 WIDTH = 67  # Whole vectors and a masked tail, at every vector width.
 LARGEST = np.finfo(np.float32).max
-
-
-def sigmoid(z):
-    return np.exp(-np.logaddexp(0, -z))
-
-
-def value_and_slope(name, z):
-    """The activation and its derivative, in float64."""
-    if name is None:
-        return z, np.ones_like(z)
-    if name == "relu":
-        return np.maximum(z, 0), (z > 0).astype(np.float64)
-    if name == "sigmoid":
-        return sigmoid(z), sigmoid(z) * sigmoid(-z)
-    if name == "tanh":
-        return np.tanh(z), 1 - np.tanh(z) ** 2
-    # Both others are z * sigmoid(u). For gelu that is the tanh form, jax.nn.gelu's default.
-    root = 2 * np.sqrt(2 / np.pi)
-    u, du = (z, 1) if name == "silu" else (root * (z + 0.044715 * z**3), root * (1 + 3 * 0.044715 * z**2))
-    return z * sigmoid(u), sigmoid(u) * (1 + z * du * sigmoid(-u))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import jax_xsmm as jx
 import jax_xsmm.linen
 import jax_xsmm.nnx
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 # A file may use its own level and those below it. docs/architecture.md has the same order.
 PYTHON_LEVELS = [

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import recurrent_oracle
-from recurrent_cases import (
+from ops.recurrent import oracle as recurrent_oracle
+from ops.recurrent.cases import (
     CELLS,
     GATES,
     MAIN_CELLS,

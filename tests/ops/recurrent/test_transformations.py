@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import recurrent_oracle
-from recurrent_cases import BOTH_PASSES, MAIN_CELLS, Case, compile_native, solved, training, with_gradients
+from ops.recurrent import oracle as recurrent_oracle
+from ops.recurrent.cases import BOTH_PASSES, MAIN_CELLS, Case, compile_native, solved, training, with_gradients
 from support import assert_close, run_native, wide
 
 import jax_xsmm as jx

@@ -1,0 +1,49 @@
+"""The dense layer and its activations in float64 NumPy."""
+
+import jax
+import numpy as np
+from support import wide
+
+F32, BF16 = "float32", "bfloat16"
+NAMES = ["relu", "sigmoid", "tanh", "gelu", "silu"]
+
+
+def sigmoid(z):
+    return np.exp(-np.logaddexp(0, -z))
+
+
+def value_and_slope(name, z):
+    """The activation and its derivative, in float64."""
+    if name is None:
+        return z, np.ones_like(z)
+    if name == "relu":
+        return np.maximum(z, 0), (z > 0).astype(np.float64)
+    if name == "sigmoid":
+        return sigmoid(z), sigmoid(z) * sigmoid(-z)
+    if name == "tanh":
+        return np.tanh(z), 1 - np.tanh(z) ** 2
+    # Both others are z * sigmoid(u). For gelu that is the tanh form, jax.nn.gelu's default.
+    root = 2 * np.sqrt(2 / np.pi)
+    u, du = (z, 1) if name == "silu" else (root * (z + 0.044715 * z**3), root * (1 + 3 * 0.044715 * z**2))
+    return z * sigmoid(u), sigmoid(u) * (1 + z * du * sigmoid(-u))
+
+
+def small_integers(seed, *shape, dtype=F32):
+    """Sums of their products are exact in float32 in any order, so that results can be compared exactly."""
+    return np.random.default_rng(seed).integers(-8, 9, shape).astype(dtype)
+
+
+def oracle(x, kernel, bias, cotangent, activation):
+    """The result and the gradients of x, kernel and bias, in float64."""
+    x, kernel, bias, cotangent = wide((x, kernel, bias, cotangent))
+    y, slope = value_and_slope(activation, x @ kernel + (0 if bias is None else bias))
+    dz, rows = cotangent * slope, tuple(range(x.ndim - 1))
+    return y, (dz @ kernel.T, np.tensordot(x, dz, (rows, rows)), None if bias is None else dz.sum(rows))
+
+
+def with_gradients(layer):
+    def run(operands, cotangent):
+        y, pull_back = jax.vjp(layer, *operands)
+        return y, pull_back(cotangent)
+
+    return jax.jit(run)

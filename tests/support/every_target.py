@@ -1,0 +1,57 @@
+"""One training step that calls every native target."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from support import normal
+
+import jax_xsmm as jx
+
+LENGTHS = np.int32([4, 0, 2, 3, 4, 1])
+RESETS = np.arange(24).reshape(6, 4) % 5 == 2
+SPARSE = (np.arange(49).reshape(7, 7) % 3 * np.linspace(-0.3, 0.3, 7)).astype(jnp.bfloat16)
+BYTES = (np.arange(2 * 7 * 7).reshape(2, 7, 7) * 37).astype(np.int8)
+WEIGHTS = {
+    "dense": [(5, 7), (7,)],
+    "norm": [(7,), (7,)],
+    "lstm": [(7, 28), (7, 28), (28,), (6, 7), (6, 7)],
+    "gru": [(7, 21), (7, 21), (21,), (21,)],
+    "rnn": [(7, 7), (7, 7)],
+    "head": [(4, 7, 7), (6, 7), (7,)],
+}
+
+
+def training_step(ops):
+    """The loss and gradients of a model that uses every target, every cell and every layout of a kernel."""
+    pack, sparse = (jx.pack, jx.compress(SPARSE)) if ops is jx else (lambda kernel, **_: kernel, SPARSE)
+
+    def loss(weights, x):
+        kernel, bias = weights["dense"]
+        y = ops.dense(x, pack(kernel), bias, activation="gelu")
+        residual, mask = ops.dense(y, sparse, activation="tanh"), np.arange(4)[:, None] < LENGTHS[:, None, None]
+        y, statistics = ops.batch_norm(y, *weights["norm"], residual=residual, activation="relu", mask=mask)
+        *lstm, c, h = weights["lstm"]
+        (cells, y), (c, h) = ops.lstm(
+            y, *lstm, initial_state=(c, h), lengths=LENGTHS, forget_bias=1.0, return_cells=True
+        )
+        y, _ = ops.gru(y + cells, *weights["gru"], resets=RESETS, reverse=True)
+        y, _ = ops.gru(y, *(pack(kernel, gates=3) for kernel in weights["gru"][:2]), reset_after=False)
+        y, _ = ops.rnn(y.swapaxes(0, 1), *weights["rnn"], activation="sigmoid", time_major=True)
+        b, addend, bias = weights["head"]
+        y = ops.brgemm(y, b, addend, alpha=0.5, beta=2.0, bias=bias, post_ops=["silu", ("mul", c), ("max", h)])
+        return jnp.sin(y).sum() + statistics.var.sum()
+
+    def step(weights, x):
+        value, gradients = jax.value_and_grad(loss)(weights, x)
+        quantised = ops.brgemm(
+            BYTES.view(np.uint8), BYTES, a_zero_point=3, b_zero_point=-2, scale=0.25, post_ops=["relu"]
+        )
+        return [value, *jax.tree.leaves(gradients), quantised]
+
+    return step
+
+
+def inputs():
+    seeds = iter(range(1, 100))
+    weights = {name: [normal(next(seeds), *shape, scale=0.5) for shape in shapes] for name, shapes in WEIGHTS.items()}
+    return weights, normal(0, 6, 4, 5)

@@ -2,15 +2,21 @@
 add_library(layers STATIC
   base/cores.cc base/cpu.cc base/scratch.cc base/team.cc
   kernels/backend.cc
-  layers/batch_norm.cc layers/blocking.cc layers/brgemm.cc layers/compressed_kernel.cc layers/dense.cc layers/gemm.cc
-  layers/gradient_sums.cc layers/recurrent_backward.cc layers/recurrent_forward.cc layers/sequences.cc layers/weights.cc)
+  gemm/blocking.cc gemm/compressed_kernel.cc gemm/engine.cc gemm/epilogue.cc gemm/gemm.cc gemm/gradient_sums.cc
+  gemm/loop_nest.cc gemm/weights.cc
+  layers/batch_norm/batch_norm.cc
+  layers/brgemm/brgemm.cc
+  layers/dense/dense.cc
+  layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)
 # Kernels say where they fuse a multiply-add, so that a value recomputed in the backward pass has the same bits.
 target_compile_options(layers PUBLIC -Wall -Wextra PRIVATE -ffp-contract=off)
 set_target_properties(layers PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
+# The narrowest comes first, since later ones replace its kernels.
 function(add_instruction_set name)
+  set(INSTRUCTION_SETS ${INSTRUCTION_SETS} ${name} PARENT_SCOPE)
   target_sources(layers PRIVATE kernels/isa/${name}.cc)
   set_source_files_properties(kernels/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
@@ -25,3 +31,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
   add_instruction_set(amx)
 endif()
+list(JOIN INSTRUCTION_SETS , NAMES)
+set_source_files_properties(kernels/backend.cc PROPERTIES COMPILE_DEFINITIONS JAX_XSMM_INSTRUCTION_SETS=${NAMES})

@@ -1,4 +1,4 @@
-// The Python extension: the targets to register, and the settings that they run under.
+// The Python extension: the targets to register, what the kernels offer, and the settings that they run under.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -16,21 +16,44 @@ namespace {
 
 namespace nb = nanobind;
 
-constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
-
-std::vector<std::string> AvailableIsas() { return {kIsaNames, kIsaNames + static_cast<int>(WidestIsa()) + 1}; }
+std::vector<std::string> IsaNames(bool only_available) {
+  std::vector<std::string> names;
+  for (const Backend& backend : Backends()) {
+    if (!only_available || backend.IsAvailable()) names.push_back(backend.set().name);
+  }
+  return names;
+}
 
 void UseIsa(const std::string& name) {
-  const std::vector<std::string> available = AvailableIsas();
-  const auto found = std::find(available.begin(), available.end(), name);
-  if (found == available.end()) throw nb::value_error(("this CPU has no instruction set named " + name).c_str());
-  CurrentSettings().isa = static_cast<Isa>(found - available.begin());
+  const auto found = std::find_if(Backends().begin(), Backends().end(),
+                                  [&](const Backend& one) { return one.IsAvailable() && one.set().name == name; });
+  if (found == Backends().end()) throw nb::value_error(("this CPU has no instruction set named " + name).c_str());
+  CurrentSettings().backend = &*found;
+}
+
+// Each list is in the order of the codes.
+nb::list DescribeActivations() {
+  nb::list activations;
+  for (const auto& [name, keeps_input] : DefaultBackend().activations) {
+    activations.append(nb::make_tuple(name ? nb::cast(name) : nb::none(), keeps_input));
+  }
+  return activations;
+}
+
+nb::list DescribeCells() {
+  nb::list cells;
+  for (const Cell& cell : DefaultBackend().cells) {
+    nb::list phases;
+    for (const Phase& phase : cell.phases) phases.append(nb::make_tuple(phase.first_gate, phase.gates));
+    cells.append(nb::make_tuple(cell.name, cell.gates, cell.slots, nb::tuple(phases), cell.has_c));
+  }
+  return cells;
 }
 
 }  // namespace
 
 NB_MODULE(_extension, module) {
-  CurrentSettings().isa = DefaultIsa();
+  CurrentSettings().backend = &DefaultBackend();
   CurrentSettings().threads = UsableCores();
 
   module.def("targets", [] {
@@ -38,12 +61,19 @@ NB_MODULE(_extension, module) {
     for (const auto& [name, handler] : Targets()) targets[name] = nb::capsule(handler);
     return targets;
   });
-  module.def("known_isas", [] { return std::vector<std::string>(std::begin(kIsaNames), std::end(kIsaNames)); });
-  module.def("available_isas", AvailableIsas);
-  module.def("isa", [] { return kIsaNames[static_cast<int>(CurrentSettings().isa.load())]; });
+  module.def("activations", DescribeActivations);
+  module.def("cells", DescribeCells);
+  module.def("known_isas", [] { return IsaNames(false); });
+  module.def("available_isas", [] { return IsaNames(true); });
+  module.def("isa", [] { return CurrentSettings().backend.load()->set().name; });
   module.def("use_isa", UseIsa);
   module.def("threads", [] { return CurrentSettings().threads.load(); });
   module.def("limit_threads", [](int limit) { CurrentSettings().threads = std::clamp(limit, 1, UsableCores()); });
+  module.def("last_call", [] {
+    const Backend* backend = LastCall().backend;
+    return nb::make_tuple(backend ? backend->set().name : "", LastCall().threads.load());
+  });
+  module.def("forget_calls", [] { LastCall().backend = nullptr, LastCall().threads = 0; });
 }
 
 }  // namespace jax_xsmm

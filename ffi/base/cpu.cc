@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #ifdef __linux__
 #include <sys/syscall.h>
@@ -29,32 +30,30 @@ bool MayUseTiles() {
 #endif
 }
 
-Isa DetectIsa() {
+Features DetectFeatures() {
 #define HAS __builtin_cpu_supports
-  if (!(HAS("avx2") && HAS("fma") && HAS("bmi2"))) return Isa::kPortable;
-  if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return Isa::kAvx2;
-  if (!HAS("avx512vnni")) return Isa::kAvx512;
-  if (!HAS("avx512bf16")) return Isa::kAvx512Vnni;
+  const std::pair<Feature, bool> found[] = {
+      {kAvx2, HAS("avx2") && HAS("fma") && HAS("bmi2")},
+      {kAvx512, HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")},
+      {kAvx512Vnni, HAS("avx512vnni")},
+      {kAvx512Vbmi2, HAS("avx512vbmi2")},
+      {kAvx512Bf16, HAS("avx512bf16")},
+      {kFastBf16, __builtin_cpu_is("amd")},
+      {kAmx, HAS("avx512f") && MayUseTiles()}};
 #undef HAS
-  return MayUseTiles() ? Isa::kAmx : Isa::kAvx512Bf16;
+  Features features = 0;
+  for (const auto& [feature, has] : found) features |= has * feature;
+  return features;
 }
 #else
-Isa DetectIsa() { return Isa::kPortable; }
+Features DetectFeatures() { return 0; }
 #endif
 
 }  // namespace
 
-Isa WidestIsa() {
-  static const Isa isa = DetectIsa();
-  return isa;
-}
-
-bool HasFastBf16() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
+Features CpuFeatures() {
+  static const Features features = DetectFeatures();
+  return features;
 }
 
 Index L2Bytes() {

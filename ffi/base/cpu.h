@@ -1,18 +1,25 @@
-// This CPU's instruction sets and cache.
+// This CPU's features and cache.
 #pragma once
 
 #include "base/types.h"
 
 namespace jax_xsmm {
 
-// Each instruction set includes those before it.
-enum class Isa { kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx };
+// What a CPU may have, one bit each. No bit implies another.
+using Features = uint32_t;
+enum Feature : Features {
+  kAvx2 = 1 << 0,    // With FMA and BMI2.
+  kAvx512 = 1 << 1,  // F, BW, DQ and VL.
+  kAvx512Vnni = 1 << 2,
+  kAvx512Vbmi2 = 1 << 3,
+  kAvx512Bf16 = 1 << 4,
+  kFastBf16 = 1 << 5,  // AVX512_BF16's dot product outruns widening to float32, as on AMD's cores but not on Intel's.
+  kAmx = 1 << 6,       // bfloat16 and int8 tiles, with the operating system's leave to use them.
+};
 
-// The widest instruction set that may be used. For AMX, this asks the operating system for the tile state.
-Isa WidestIsa();
+Features CpuFeatures();
 
-// Whether AVX512_BF16's dot product outruns widening to float32, as on AMD's cores but not on Intel's.
-bool HasFastBf16();
+[[gnu::always_inline]] constexpr bool Includes(Features features, Features needs) { return (needs & ~features) == 0; }
 
 // Bytes of one core's second-level cache.
 Index L2Bytes();

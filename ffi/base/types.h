@@ -12,10 +12,9 @@ using Index = int64_t;
 
 enum class Type { kF32, kBf16, kS32, kU32, kU16, kS8, kU8, kBool };
 
-// The values are the codes in exported programs.
-enum class Activation { kNone, kRelu, kSigmoid, kTanh, kGelu, kSilu };
+// The values are the codes in exported programs. The other activations' are their places in kernels/activation.h.
+enum class Activation { kNone, kRelu };
 enum class BinaryOp { kAdd, kMultiply, kMax, kMin };
-enum class Cell { kLstm, kGru, kGruResetBefore, kRnn };
 
 [[gnu::always_inline]] constexpr Index SizeOf(Type type) {
   return type == Type::kBf16 || type == Type::kU16 ? 2 : type >= Type::kS8 ? 1 : 4;
@@ -23,6 +22,21 @@ enum class Cell { kLstm, kGru, kGruResetBefore, kRnn };
 
 [[gnu::always_inline]] constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 [[gnu::always_inline]] constexpr Index RoundUp(Index a, Index multiple) { return CeilDiv(a, multiple) * multiple; }
+
+// Constants that live as long as the program: a span that needs no code from the standard library.
+template <class T>
+struct List {
+  const T* items = nullptr;
+  Index size = 0;
+
+  List() = default;
+  template <Index kSize>
+  [[gnu::always_inline]] constexpr List(const T (&array)[kSize]) : items(array), size(kSize) {}
+
+  [[gnu::always_inline]] const T* begin() const { return items; }
+  [[gnu::always_inline]] const T* end() const { return items + size; }
+  [[gnu::always_inline]] const T& operator[](Index index) const { return items[index]; }
+};
 
 // A pointer whose element type is known only at run time. Null stands for an array that is absent.
 struct Pointer {

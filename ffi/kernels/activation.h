@@ -38,27 +38,27 @@ inline Vec Tanh(Vec x) {
   return Divide(minus_one, minus_one + 2);
 }
 
-// Each activation has Value(z), and Backward(dy, kept), where `kept` is z if kKeepsInput and the value if not.
+// Each activation has Value(z), and Backward(dy, kept), where `kept` is z if it keeps its input, or else the value.
 struct Identity {
-  static constexpr bool kKeepsInput = false;
+  static constexpr ActivationTraits kTraits = {nullptr, false};
   static Vec Value(Vec z) { return z; }
   static Vec Backward(Vec dy, Vec) { return dy; }
 };
 
 struct Relu {
-  static constexpr bool kKeepsInput = false;
+  static constexpr ActivationTraits kTraits = {"relu", false};
   static Vec Value(Vec z) { return AtLeast(z, Vec{}); }
   static Vec Backward(Vec dy, Vec y) { return y > 0 ? dy : Vec{}; }
 };
 
 struct Logistic {
-  static constexpr bool kKeepsInput = false;
+  static constexpr ActivationTraits kTraits = {"sigmoid", false};
   static Vec Value(Vec z) { return Sigmoid(z); }
   static Vec Backward(Vec dy, Vec y) { return dy * (y * (1 - y)); }
 };
 
 struct HyperbolicTangent {
-  static constexpr bool kKeepsInput = false;
+  static constexpr ActivationTraits kTraits = {"tanh", false};
   static Vec Value(Vec z) { return Tanh(z); }
   static Vec Backward(Vec dy, Vec y) { return dy * Fma(-y, y, Splat(1)); }
 };
@@ -66,7 +66,7 @@ struct HyperbolicTangent {
 // z * sigmoid(g(z)). Clamping z, where the sigmoid has long saturated, gives the limits at infinity.
 template <class Gate>
 struct SelfGated {
-  static constexpr bool kKeepsInput = true;
+  static constexpr ActivationTraits kTraits = {Gate::kName, true};
   static Vec Value(Vec z) { return AtLeast(z, Splat(-100)) * Sigmoid(Gate::Value(z)); }
   static Vec Backward(Vec dy, Vec z) {
     z = Clamp(z, 100);
@@ -77,34 +77,38 @@ struct SelfGated {
 };
 
 struct SiluGate {
+  static constexpr char kName[] = "silu";
   static Vec Value(Vec z) { return z; }
   static Vec Slope(Vec) { return Splat(1); }
 };
 
 // The tanh approximation, which is JAX's default: (1 + tanh(u)) / 2 is sigmoid(2u).
 struct GeluGate {
+  static constexpr char kName[] = "gelu";
   static constexpr float kLinear = 1.5957691216057308f, kCubic = 0.044715f * kLinear;
   static Vec Value(Vec z) { return z * Fma(z * z, Splat(kCubic), Splat(kLinear)); }
   static Vec Slope(Vec z) { return Fma(z * z, Splat(3 * kCubic), Splat(kLinear)); }
 };
 
+template <class... Functions>
+struct ActivationList {
+  static constexpr ActivationTraits kTraits[] = {Functions::kTraits...};
+
+  template <class Body>
+  [[gnu::always_inline]] static void With(Activation activation, const Body& body) {
+    int code = 0;
+    ((int(activation) == code++ ? body(Functions{}) : void()), ...);
+  }
+};
+
+// An activation's place is its code in exported programs: only append.
+using Activations =
+    ActivationList<Identity, Relu, Logistic, HyperbolicTangent, SelfGated<GeluGate>, SelfGated<SiluGate>>;
+
 // Calls body with an instance of the activation's type, so that the choice is made outside its loops.
 template <class Body>
 [[gnu::always_inline]] inline void WithActivation(Activation activation, const Body& body) {
-  switch (activation) {
-    case Activation::kNone:
-      return body(Identity{});
-    case Activation::kRelu:
-      return body(Relu{});
-    case Activation::kSigmoid:
-      return body(Logistic{});
-    case Activation::kTanh:
-      return body(HyperbolicTangent{});
-    case Activation::kGelu:
-      return body(SelfGated<GeluGate>{});
-    case Activation::kSilu:
-      return body(SelfGated<SiluGate>{});
-  }
+  Activations::With(activation, body);
 }
 
 }  // namespace

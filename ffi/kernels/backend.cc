@@ -1,44 +1,54 @@
 #include "kernels/backend.h"
 
+#include <utility>
+
 namespace jax_xsmm {
 
-#ifdef __x86_64__
-namespace {
+// The build lists the files in isa/ that it compiles, each of which defines the constant of its name.
+namespace isa {
+extern const InstructionSet JAX_XSMM_INSTRUCTION_SETS;
 
-// Tiles and vectors read the same formats, so the choice is made block by block.
-template <DotKernel kTiles, DotKernel kVectors>
-void TilesUnlessSmall(const Dot& dot) {
-  (dot.rows >= 4 && dot.words >= 8 ? kTiles : kVectors)(dot);
+static List<InstructionSet> All() {
+  static const InstructionSet sets[] = {JAX_XSMM_INSTRUCTION_SETS};
+  return sets;
 }
+}  // namespace isa
 
-// The instruction sets after AVX-512 add only a few kernels.
-Backend Extended(Isa isa) {
-  Backend backend = kAvx512Backend;
-  backend.integer_format = Format::kBytes;
-  backend.dot_unsigned_by_signed = VnniUnsignedBySigned;
-  backend.dot_signed_by_unsigned = VnniSignedByUnsigned;
-  if (__builtin_cpu_supports("avx512vbmi2")) backend.expand = Vbmi2Expand;
-  if (isa >= Isa::kAvx512Bf16) backend.dot_bf16 = Avx512Bf16Dot;
-  if (isa >= Isa::kAmx) {
-    backend.dot_bf16 = TilesUnlessSmall<AmxBf16Dot, Avx512Bf16Dot>;
-    backend.dot_unsigned_by_signed = TilesUnlessSmall<AmxUnsignedBySigned, VnniUnsignedBySigned>;
-    backend.dot_signed_by_unsigned = TilesUnlessSmall<AmxSignedByUnsigned, VnniSignedByUnsigned>;
+Backend::Backend(const InstructionSet& set) : VectorKernels(), set_(&set) {
+  const Features features = set.needs | CpuFeatures();  // Tests emulate what the CPU lacks.
+  for (const InstructionSet& part : isa::All()) {
+    if (!Includes(set.needs, part.needs)) continue;
+    if (part.vectors) VectorKernels::operator=(*part.vectors);
+    if (part.expand.run && Includes(features, part.expand.needs)) expand = part.expand.run;
+    for (const DotKernel& kernel : part.dots) {
+      if (Includes(features, kernel.needs)) Add(kernel);
+    }
   }
-  return backend;
 }
 
-}  // namespace
+bool Backend::IsAvailable() const { return Includes(CpuFeatures(), set_->needs); }
 
-const Backend& BackendFor(Isa isa) {
-  static const Backend backends[] = {
-      kPortableBackend,           kAvx2Backend,       kAvx512Backend, Extended(Isa::kAvx512Vnni),
-      Extended(Isa::kAvx512Bf16), Extended(Isa::kAmx)};
-  return backends[static_cast<int>(isa)];
+void Backend::Add(const DotKernel& kernel) {
+  replaced_[int(kernel.kind)] = std::exchange(dots_[int(kernel.kind)], &kernel);
 }
-#else
-const Backend& BackendFor(Isa) { return kPortableBackend; }
-#endif
 
-Isa DefaultIsa() { return WidestIsa() == Isa::kAvx512Bf16 && !HasFastBf16() ? Isa::kAvx512Vnni : WidestIsa(); }
+void Backend::Run(const DotKernel& kernel, const Dot& dot) const {
+  const bool small = dot.rows < kernel.least_rows || dot.words < kernel.least_words;
+  (small ? *replaced_[int(kernel.kind)] : kernel).run(dot);
+}
+
+const std::vector<Backend>& Backends() {
+  // Never destroyed: XLA's threads may outlive static destructors.
+  static const auto& backends = *new std::vector<Backend>(isa::All().begin(), isa::All().end());
+  return backends;
+}
+
+const Backend& DefaultBackend() {
+  const Backend* best = nullptr;
+  for (const Backend& backend : Backends()) {
+    if (Includes(CpuFeatures(), backend.set().needs | backend.set().pays_with)) best = &backend;
+  }
+  return *best;
+}
 
 }  // namespace jax_xsmm

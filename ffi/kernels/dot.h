@@ -157,5 +157,10 @@ void DotOf(const Dot& dot) {
   }
 }
 
+template <class Product>
+constexpr DotKernel DotKernelOf(DotKind kind, Format a, Format b, Features more_needs = 0) {
+  return {kind, a, b, {kTileRows, kTileVectors * kLanes}, kVectorFeatures | more_needs, DotOf<Product>};
+}
+
 }  // namespace
 }  // namespace jax_xsmm

@@ -51,7 +51,7 @@ inline Words ToIntegers(Vec x, float low, float high) {
         if (bias) z += LoadFloats(bias + i, lanes);
         const Vec y = function.Value(z);
         Store(own + i, y, lanes);
-        if (keep) Store(keep + i, function.kKeepsInput ? z : y, lanes);
+        if (keep) Store(keep + i, function.kTraits.keeps_input ? z : y, lanes);
       });
     }
   });

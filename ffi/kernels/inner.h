@@ -7,6 +7,8 @@
 namespace jax_xsmm {
 namespace {
 
+constexpr int kInnerCount = 8;
+
 struct InnerOperand {
   const char* data;
   Index count, stride, batch_stride, c_stride;
@@ -40,17 +42,21 @@ template <class Product, int kCount>
 
 template <class Product>
 void InnerProducts(const Dot& dot) {
-  constexpr int kCount = 8;
   const InnerOperand a{dot.a, dot.rows, dot.a_row, dot.a_batch, dot.c_row};
   const InnerOperand b{dot.b, dot.columns, dot.b_panel, dot.b_batch, kWordBytes};
   const InnerOperand &few = a.count < b.count ? a : b, &many = a.count < b.count ? b : a;
   for (Index first = 0; first < many.count;) {
-    const bool whole = first + kCount <= many.count;
+    const bool whole = first + kInnerCount <= many.count;
     for (Index one = 0; one < few.count; ++one) {
-      (whole ? InnerTile<Product, kCount> : InnerTile<Product, 1>)(dot, few, one, many, first);
+      (whole ? InnerTile<Product, kInnerCount> : InnerTile<Product, 1>)(dot, few, one, many, first);
     }
-    first += whole ? kCount : 1;
+    first += whole ? kInnerCount : 1;
   }
+}
+
+template <class Product>
+constexpr DotKernel InnerKernelOf(DotKind kind, Format format) {
+  return {kind, format, format, {kInnerCount, kInnerCount}, kVectorFeatures, InnerProducts<Product>};
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ struct Column : Access {
       return Relu::Backward(dy, Z(element, centred));
     } else {
       const Vec z = Z(element, centred);
-      return dy != 0 ? Function::Backward(dy, Function::kKeepsInput ? z : Function::Value(z)) : Vec{};
+      return dy != 0 ? Function::Backward(dy, Function::kTraits.keeps_input ? z : Function::Value(z)) : Vec{};
     }
   }
 };
@@ -167,11 +167,12 @@ void NormGradient(const Norm& arguments, const NormRange& range) {
   ForEachEquation(arguments, range, [](const Norm& norm, auto, auto column, Index first, Index end, Index position) {
     const Vec shift = norm.shift ? LoadFloats(norm.shift + position, column.lanes) : Vec{};
     const Vec slope = norm.shift ? LoadFloats(norm.slope + position, column.lanes) : Vec{};
+    const Vec unit = norm.unit ? LoadFloats(norm.unit + position, column.lanes) : Splat(1);
     for (Index element = first; element < end; element += norm.period) {
       const Vec centred = column.Centred(element), dz = norm.dy ? column.Dz(element, centred) : Vec{};
       if (norm.dresidual) column.Write(norm.dresidual, element, dz);
       if (!norm.dx) continue;
-      Vec through_statistics = norm.shift ? Fma(slope, centred, shift) : Vec{};
+      Vec through_statistics = norm.shift ? Fma(slope, unit * centred, shift) : Vec{};
       if (norm.mask) through_statistics = LoadFlags(norm.mask + element, column.lanes) ? through_statistics : Vec{};
       column.Write(norm.dx, element, Fma(dz, column.multiplier, through_statistics));
     }

@@ -130,11 +130,9 @@ void PackWords(const Pack& pack) {
       return (pack.from.type == Type::kS8 ? PackAs<int8_t, Format::kS16Pairs>
                                           : PackAs<uint8_t, Format::kS16Pairs>)(pack);
     case Format::kBytes:
+      return PackAs<uint8_t, Format::kBytes>(pack);
     case Format::kFlippedBytes:
-      if constexpr (kLanes == 16) {  // Only the backends built on AVX-512 multiply bytes.
-        (pack.format == Format::kBytes ? PackAs<uint8_t, Format::kBytes>
-                                       : PackAs<uint8_t, Format::kFlippedBytes>)(pack);
-      }
+      return PackAs<uint8_t, Format::kFlippedBytes>(pack);
   }
 }
 

@@ -1,7 +1,9 @@
-// The backend for the vector width whose header was included first.
+// The kernels for the vector width whose header was included first.
 #pragma once
 
-#include "kernels/cells.h"
+#include "kernels/cells/gru.h"
+#include "kernels/cells/lstm.h"
+#include "kernels/cells/rnn.h"
 #include "kernels/dot.h"
 #include "kernels/epilogue.h"
 #include "kernels/expand.h"
@@ -12,17 +14,23 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Backend kTable = {
+constexpr DotKernel kDots[] = {
+    DotKernelOf<F32Product>(DotKind::kF32, Format::kF32, Format::kF32),
+    DotKernelOf<F32ByBf16Product>(DotKind::kF32ByBf16, Format::kF32, Format::kBf16Pairs),
+    DotKernelOf<F32ByPlainBf16Product>(DotKind::kF32ByPlainBf16, Format::kF32, Format::kF32),
+    DotKernelOf<S16Product>(DotKind::kUnsignedBySigned, Format::kS16Pairs, Format::kS16Pairs),
+    DotKernelOf<S16Product>(DotKind::kSignedByUnsigned, Format::kS16Pairs, Format::kS16Pairs),
+    InnerKernelOf<F32Product>(DotKind::kInnerF32, Format::kF32),
+    InnerKernelOf<F32ByBf16Product>(DotKind::kInnerBf16, Format::kBf16Pairs),
+};
+
+// A cell's place is its code in exported programs: only append.
+constexpr Cell kCells[] = {kLstm, kGru, kGruResetBefore, kRnn};
+
+constexpr VectorKernels kVectorKernels = {
+    .activations = Activations::kTraits,
+    .cells = kCells,
     .pack = PackWords,
-    .dot_f32 = DotOf<F32Product>,
-    .dot_f32_by_bf16 = DotOf<F32ByBf16Product>,
-    .dot_f32_by_plain_bf16 = DotOf<F32ByPlainBf16Product>,
-    .inner_f32 = InnerProducts<F32Product>,
-    .inner_bf16 = InnerProducts<F32ByBf16Product>,
-    .dot_bf16 = nullptr,
-    .integer_format = Format::kS16Pairs,
-    .dot_unsigned_by_signed = DotOf<S16Product>,
-    .dot_signed_by_unsigned = DotOf<S16Product>,
     .convert = Convert,
     .activate = Activate,
     .activation_gradient = ActivationGradient,
@@ -32,11 +40,6 @@ constexpr Backend kTable = {
     .add_offsets = AddOffsets,
     .count_bits = CountBits,
     .expand = ExpandPanel,
-    .lstm = kCell<Lstm>,
-    .gru = kCell<Gru<true>>,
-    .gru_reset_before = kCell<Gru<false>>,
-    .reset_gate = kCell<ResetGate>,
-    .rnn = kCell<Rnn>,
     .moments = Moments,
     .gradient_sums = GradientSums,
     .normalize = Normalize,

@@ -1,4 +1,4 @@
-#include "layers/batch_norm.h"
+#include "layers/batch_norm/batch_norm.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {
@@ -21,7 +21,9 @@ class NormCall {
   Array PerChannel(std::string_view name, bool required = true) {
     return call_.Operand(name, kFloat32, {blocks_, channels_}, required);
   }
-  Array PerChannelResult(std::string_view name) { return call_.Result(name, kFloat32, {blocks_, channels_}); }
+  Array PerChannelResult(std::string_view name, bool required = true) {
+    return call_.Result(name, kFloat32, {blocks_, channels_}, required);
+  }
 
   void TakeMask() { mask_ = Full("mask", {Type::kBool}, kOptional); }
 
@@ -66,9 +68,11 @@ void HandleBatchStatistics(Call& call) {
   NormCall pass(call);
   pass.TakeMask();
   const Array mean = pass.PerChannelResult("mean"), var = pass.PerChannelResult("var");
-  const Array count = pass.PerChannelResult("count");
+  const Array count = pass.PerChannelResult("count"), scaled_var = pass.PerChannelResult("scaled_var", kOptional);
   pass.ForEachGroup([&](Index group, const Backend& backend, Team& team, BatchNorm& norm) {
-    BatchStatistics(backend, team, norm, mean[group].as<float>(), var[group].as<float>(), count[group].as<float>());
+    BatchStatistics(
+        backend, team, norm,
+        {mean[group].as<float>(), var[group].as<float>(), count[group].as<float>(), scaled_var[group].as<float>()});
   });
 }
 
@@ -99,11 +103,13 @@ void HandleBatchGradient(Call& call) {
   pass.TakeMask();
   const Array dy = pass.LikeX("dy", kOptional);
   const Array shift = pass.PerChannel("shift", kOptional), slope = pass.PerChannel("slope", bool(shift));
+  const Array unit = pass.PerChannel("unit", kOptional);
   const Array dx = pass.FullResult("dx", kOptional), dresidual = pass.FullResult("dresidual", kOptional);
   pass.ForEachGroup([&](Index group, const Backend& backend, Team& team, BatchNorm& norm) {
     norm.arrays.dy = dy[group];
     norm.arrays.shift = shift[group].as<float>();
     norm.arrays.slope = slope[group].as<float>();
+    norm.arrays.unit = unit[group].as<float>();
     norm.arrays.dx = dx[group];
     norm.arrays.dresidual = dresidual[group];
     BatchGradient(backend, team, norm);

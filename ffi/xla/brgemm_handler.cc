@@ -1,5 +1,5 @@
-#include "layers/blocking.h"
-#include "layers/brgemm.h"
+#include "gemm/blocking.h"
+#include "layers/brgemm/brgemm.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {
@@ -35,6 +35,7 @@ void HandleBrgemm(Call& call) {
   const bool integer = SizeOf(a.type()) == 1;
   const Array b = call.Operand("b", integer ? Types{Type::kS8, Type::kU8} : kFloats, {batch, depth, columns});
   const Array out = call.Result("y", {Type::kF32, Type::kBf16, Type::kS8, Type::kU8, Type::kS32}, {rows, columns});
+  const Array sums = call.Result("sums", kFloat32, {rows, columns}, kOptional);
   const Broadcast alpha(call, "alpha", Type::kF32, 1, 1), c(call, "c", Type::kF32, rows, columns);
   const Broadcast beta(call, "beta", Type::kF32, 1, 1, bool(c.array));
   const Broadcast bias(call, "bias", Type::kF32, 1, columns), scale(call, "scale", Type::kF32, 1, columns);
@@ -44,7 +45,7 @@ void HandleBrgemm(Call& call) {
   std::vector<Broadcast> post_operands(codes.size());
   for (size_t i = 0; i < codes.size(); ++i) {
     const bool binary = codes[i] >= kFirstBinaryCode;
-    const int64_t last = binary ? kFirstBinaryCode + int(BinaryOp::kMin) : int(Activation::kSilu);
+    const int64_t last = binary ? kFirstBinaryCode + int(BinaryOp::kMin) : call.backend().activations.size - 1;
     Call::Require(codes[i] >= 0 && codes[i] <= last, "post_ops", "holds an unknown code");
     if (binary) post_operands[i] = Broadcast(call, "post_op_" + std::to_string(i), Type::kF32, rows, columns, true);
   }
@@ -54,7 +55,7 @@ void HandleBrgemm(Call& call) {
     a_points = Broadcast(call, "a_zero_point", Type::kS32, 1, depth);
     b_point = Broadcast(call, "b_zero_point", Type::kS32, 1, 1);
     const bool has_steps =
-        alpha.array || c.array || bias.array || scale.array || out_zero_point.array || !codes.empty();
+        sums || alpha.array || c.array || bias.array || scale.array || out_zero_point.array || !codes.empty();
     if (out.type() == Type::kS32 && !has_steps) {
       exact_out_points = Broadcast(call, "exact_out_zero_point", Type::kS32, 1, columns);
     }
@@ -69,13 +70,14 @@ void HandleBrgemm(Call& call) {
     const auto then = [&](BinaryOp op, const Broadcast& operand, float factor = 1) {
       if (operand.array && factor != 0) brgemm.steps.push_back(operand.Step(op, group, factor));
     };
+    if (sums) brgemm.steps.push_back(ActivationStep{.activation = Activation::kNone, .kept = {sums[group], columns}});
     then(BinaryOp::kMultiply, alpha);
     then(BinaryOp::kAdd, c, c.array ? *beta.array[group].as<float>() : 0);
     then(BinaryOp::kAdd, bias);
     then(BinaryOp::kMultiply, scale);
     for (size_t i = 0; i < codes.size(); ++i) {
       if (codes[i] < kFirstBinaryCode)
-        brgemm.steps.push_back(Activation(codes[i]));
+        brgemm.steps.push_back(ActivationStep{Activation(codes[i])});
       else
         then(BinaryOp(codes[i] - kFirstBinaryCode), post_operands[i]);
     }

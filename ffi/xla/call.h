@@ -64,6 +64,8 @@ class Call {
        Team& team);
   virtual ~Call() = default;
 
+  const Backend& backend() const { return backend_; }
+
   Array Operand(std::string_view name, Types types, Shape shape, bool required = true);
   Array Result(std::string_view name, Types types, Shape shape, bool required = true);
   bool HasOperand(std::string_view name) const;
@@ -72,11 +74,11 @@ class Call {
   virtual float Float(std::string_view name) const = 0;
   virtual std::span<const int64_t> Integers(std::string_view name) const = 0;
 
-  template <class Enum>
-  Enum Choice(std::string_view name, Enum last) const {
+  // An attribute that picks one of `count` things.
+  Index Code(std::string_view name, Index count) const {
     const int64_t code = Integer(name);
-    Require(code >= 0 && code <= static_cast<int64_t>(last), name, "is not a known code");
-    return static_cast<Enum>(code);
+    Require(code >= 0 && code < count, name, "is not a known code");
+    return code;
   }
 
   static void Require(bool condition, std::string_view name, std::string_view complaint) {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "layers/blocking.h"
-#include "layers/compressed_kernel.h"
-#include "layers/dense.h"
+#include "gemm/blocking.h"
+#include "gemm/compressed_kernel.h"
+#include "layers/dense/dense.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {

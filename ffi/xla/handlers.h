@@ -1,7 +1,8 @@
 // The targets. Exported programs call them, so each keeps its buffers, its attributes and their meaning for good.
+// It may gain an optional buffer, since a program that lacks it means what it did.
 #pragma once
 
-#include "layers/operand.h"
+#include "gemm/operand.h"
 #include "xla/call.h"
 
 namespace jax_xsmm {
@@ -16,8 +17,10 @@ void HandleBatchGradient(Call& call);
 void HandleRecurrentForward(Call& call);
 void HandleRecurrentBackward(Call& call);
 
-inline Type ComputeType(const Call& call) { return call.Choice("compute", Type::kBf16); }
-inline Activation ActivationOf(const Call& call) { return call.Choice("activation", Activation::kSilu); }
+inline Type ComputeType(const Call& call) { return call.Code("compute", 2) ? Type::kBf16 : Type::kF32; }
+inline Activation ActivationOf(const Call& call) {
+  return Activation(call.Code("activation", call.backend().activations.size));
+}
 
 // A [depth, gates * units] kernel, as the plain operand `name` or, where that is allowed, as `packed_name`.
 class KernelOperand {

@@ -1,4 +1,5 @@
-#include "layers/recurrent.h"
+#include "gemm/blocking.h"
+#include "layers/recurrent/recurrent.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {
@@ -8,7 +9,7 @@ namespace {
 struct RecurrentCall {
   RecurrentCall(Call& call, bool forward)
       : call(call),
-        cell(call.Choice("cell", Cell::kRnn)),
+        cell(call.backend().cells[call.Code("cell", call.backend().cells.size)]),
         activation(ActivationOf(call)),
         compute(ComputeType(call)),
         reverse(call.Integer("reverse")),
@@ -17,16 +18,16 @@ struct RecurrentCall {
         minor(time_major ? rows : steps),
         x(call.Operand("x", kFloats, {major, minor, inputs})),
         h(forward ? SequenceResult("h", hidden, true) : call.Operand("h", kFloats, {major, minor, hidden})),
-        width(ShapeOf(cell).gates * hidden),
-        kernel(call, "kernel", inputs, hidden, ShapeOf(cell).gates, forward),
-        recurrent_kernel(call, "recurrent_kernel", hidden, hidden, ShapeOf(cell).gates, forward),
+        width(cell.gates * hidden),
+        kernel(call, "kernel", inputs, hidden, cell.gates, forward),
+        recurrent_kernel(call, "recurrent_kernel", hidden, hidden, cell.gates, forward),
         initial_h(State("initial_h")),
         lengths(call.Operand("lengths", {Type::kS32}, {rows}, kOptional)),
         resets(call.Operand("resets", {Type::kBool}, {major, minor}, kOptional)) {
-    // The record's type says that it is opaque: the part for the padding is never written.
-    const Size slots(ShapeOf(cell).slots * hidden);
-    record = forward ? call.Result("record", {Type::kU32}, {steps, rows, slots}, kOptional)
-                     : call.Operand("record", {Type::kU32}, {steps, rows, slots});
+    // Saved programs may type the record as opaque words.
+    const Size slots(cell.slots * hidden);
+    record = forward ? call.Result("record", {Type::kF32, Type::kU32}, {steps, rows, slots}, kOptional)
+                     : call.Operand("record", {Type::kF32, Type::kU32}, {steps, rows, slots});
   }
 
   Array State(std::string_view name) { return call.Operand(name, kFloat32, {rows, hidden}, kOptional); }
@@ -37,8 +38,10 @@ struct RecurrentCall {
     return call.Result(name, kFloats, {major, minor, features}, required);
   }
 
-  // A step also reads the weights, which takes as long as a few rows do, and runs the cells.
-  double Work() const { return steps * (rows + 4.0) * width * (inputs + hidden + 64.0); }
+  // One large product for the inputs, and a small one at each step.
+  double Work() const {
+    return ProductWork(double(steps) * rows, width, inputs) + steps * StepWork(cell, rows, hidden);
+  }
 
   Recurrent Layer(Index group) const {
     return {cell,
@@ -61,7 +64,7 @@ struct RecurrentCall {
   }
 
   Call& call;
-  const Cell cell;
+  const Cell& cell;
   const Activation activation;
   const Type compute;
   const bool reverse, time_major;
@@ -77,13 +80,14 @@ struct RecurrentCall {
 
 void HandleRecurrentForward(Call& call) {
   RecurrentCall pass(call, true);
-  const bool lstm = pass.cell == Cell::kLstm, gru = !lstm && pass.cell != Cell::kRnn;
+  const bool has_c = pass.cell.has_c;
   const float forget_bias = call.Float("forget_bias");
   const Array bias = call.Operand("bias", kFloat32, {pass.width}, kOptional);
-  const Array recurrent_bias = gru ? call.Operand("recurrent_bias", kFloat32, {pass.width}, kOptional) : Array();
-  const Array initial_c = lstm ? pass.State("initial_c") : Array();
-  const Array c = lstm ? pass.SequenceResult("c", pass.hidden) : Array();
-  const Array final_c = lstm ? pass.StateResult("final_c") : Array(), final_h = pass.StateResult("final_h", true);
+  const Array recurrent_bias =
+      pass.cell.has_recurrent_bias ? call.Operand("recurrent_bias", kFloat32, {pass.width}, kOptional) : Array();
+  const Array initial_c = has_c ? pass.State("initial_c") : Array();
+  const Array c = has_c ? pass.SequenceResult("c", pass.hidden) : Array();
+  const Array final_c = has_c ? pass.StateResult("final_c") : Array(), final_h = pass.StateResult("final_h", true);
   call.ForEachGroup(pass.Work(), [&](Index group, const Backend& backend, Team& team) {
     RecurrentForward(backend, team, pass.Layer(group),
                      {bias[group].as<float>(), recurrent_bias[group].as<float>(), initial_c[group].as<float>(),

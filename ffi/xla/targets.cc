@@ -50,7 +50,7 @@ class XlaCall : public Call {
                    [&](size_t i) { return operands.get<ffi::AnyBuffer>(i).value(); }),
              Named(Attribute<std::string_view>(attributes, "results"), results.size(),
                    [&](size_t i) { return *results.get<ffi::AnyBuffer>(i).value(); }),
-             Attribute<int64_t>(attributes, "groups"), BackendFor(CurrentSettings().isa), team),
+             Attribute<int64_t>(attributes, "groups"), *CurrentSettings().backend, team),
         attributes_(attributes) {}
 
   int64_t Integer(std::string_view name) const override { return Attribute<int64_t>(attributes_, name); }
@@ -72,6 +72,8 @@ ffi::Error Run(Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operand
   Team team(schedule, std::clamp<int64_t>(pool.num_threads(), 1, CurrentSettings().threads));
   XlaCall call(operands, results, attributes, team);
   handler(call);
+  LastCall().backend.store(&call.backend(), std::memory_order_relaxed);
+  LastCall().threads.store(team.size(), std::memory_order_relaxed);
   return ffi::Error::Success();
 } catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument(std::string("jax_xsmm: ") + error.what());
@@ -100,6 +102,11 @@ void* AddressOf() {
 
 Settings& CurrentSettings() {
   static Settings settings;
+  return settings;
+}
+
+Settings& LastCall() {
+  alignas(64) static Settings settings;
   return settings;
 }
 

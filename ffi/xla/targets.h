@@ -5,16 +5,18 @@
 #include <utility>
 #include <vector>
 
-#include "base/cpu.h"
+#include "kernels/backend.h"
 
 namespace jax_xsmm {
 
 struct Settings {
-  std::atomic<Isa> isa{Isa::kPortable};
-  std::atomic<int> threads{1};  // At most, for one call.
+  std::atomic<const Backend*> backend{nullptr};
+  std::atomic<int> threads{0};  // At most, for one call.
 };
 
 Settings& CurrentSettings();
+// What the latest call had, so that tests can tell that a setting took effect.
+Settings& LastCall();
 
 // Each target's name, without the prefix, and its XLA_FFI_Handler.
 std::vector<std::pair<const char*, void*>> Targets();

@@ -1,4 +1,4 @@
-#include "layers/batch_norm.h"
+#include "layers/batch_norm/batch_norm.h"
 
 #include <algorithm>
 #include <cmath>
@@ -39,7 +39,7 @@ class NormCase {
     norm.arrays.x = memory.Input(x_);
     norm.arrays.mask = memory.Input(mask_).as<uint8_t>();
     const Pointer mean = memory.Output(channels_), var = memory.Output(channels_), count = memory.Output(channels_);
-    BatchStatistics(backend, team, norm, mean.as<float>(), var.as<float>(), count.as<float>());
+    BatchStatistics(backend, team, norm, {mean.as<float>(), var.as<float>(), count.as<float>()});
     ExpectClose("mean", mean, batch_mean_, 2e-7);
     ExpectClose("var", var, batch_var_, 2e-7);
     ExpectClose("count", count, count_, 0);

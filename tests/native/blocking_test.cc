@@ -1,4 +1,4 @@
-#include "layers/blocking.h"
+#include "gemm/blocking.h"
 
 #include <algorithm>
 #include <numeric>
@@ -11,12 +11,15 @@ namespace {
 // The pieces reach the end, and the last is not empty.
 bool Tiles(Index size, Index pieces, Index piece) { return (pieces - 1) * piece < size && size <= pieces * piece; }
 
-Plan CheckedPlan(const ProductShape& shape, int threads, Index l2_bytes) {
-  const Plan plan = PlanProduct(shape, threads, l2_bytes);
+Plan CheckedPlan(const ProductShape& shape, TileSize tile, int threads, Index l2_bytes) {
+  const Plan plan = PlanProduct(shape, tile, threads, l2_bytes);
   Expect(Tiles(shape.rows, plan.row_tasks, plan.task_rows), "the tasks do not cover the rows exactly");
   Expect(Tiles(shape.columns, plan.column_tasks, plan.task_columns), "the tasks do not cover the columns exactly");
   Expect(std::min({plan.block_rows, plan.block_columns, plan.block_depth, plan.block_batch}) > 0, "a block is empty");
   Expect(plan.task_columns % kPanel == 0 && plan.block_columns % kPanel == 0, "a panel is cut across");
+  Expect(plan.block_rows == plan.task_rows || plan.block_rows % tile.rows == 0, "a block cuts across a tile's rows");
+  Expect(plan.block_columns == plan.task_columns || plan.block_columns % tile.columns == 0,
+         "a block cuts across a tile's columns");
   Expect(plan.block_depth >= shape.depth || (plan.block_depth % kPanel == 0 && plan.block_batch == 1),
          "a block in depth starts within a word or a panel");
   return plan;
@@ -24,8 +27,8 @@ Plan CheckedPlan(const ProductShape& shape, int threads, Index l2_bytes) {
 
 // Threads take equal counts of consecutive tasks. The busiest one sets the time.
 // One may stay idle, since 1000 columns are 63 panels.
-void CheckBalance(const ProductShape& shape, int threads, Index l2_bytes) {
-  const Plan plan = CheckedPlan(shape, threads, l2_bytes);
+void CheckBalance(const ProductShape& shape, TileSize tile, int threads, Index l2_bytes) {
+  const Plan plan = CheckedPlan(shape, tile, threads, l2_bytes);
   const Index tasks = plan.row_tasks * plan.column_tasks;
   std::vector<Index> outputs(threads);
   for (Index task = 0; task < tasks; ++task) {
@@ -47,10 +50,11 @@ void TestBlocking(const Scope&) {
   for (const auto& [rows, inputs, outputs] : {std::array<Index, 3>{1344, 1024, 1024}, {128, 2048, 1000}}) {
     for (const Index l2_bytes : {512 << 10, 1 << 20, 2 << 20}) {
       for (const RightSide right : {RightSide::kPacked, RightSide::kPanels}) {
-        for (const Index bytes : {4, 2}) {
-          CheckBalance({rows, outputs, inputs, 1, right, false, bytes}, 64, l2_bytes);  // y
-          CheckBalance({rows, inputs, outputs, 1, right, true, bytes}, 64, l2_bytes);   // dx
-          CheckBalance({inputs, outputs, rows, 1, right, false, bytes}, 64, l2_bytes);  // dkernel
+        for (const auto& [bytes, tile] :
+             {std::pair<Index, TileSize>{4, {6, 64}}, {2, {6, 64}}, {4, {6, 16}}, {2, {32, 32}}}) {
+          CheckBalance({rows, outputs, inputs, 1, right, false, bytes}, tile, 64, l2_bytes);  // y
+          CheckBalance({rows, inputs, outputs, 1, right, true, bytes}, tile, 64, l2_bytes);   // dx
+          CheckBalance({inputs, outputs, rows, 1, right, false, bytes}, tile, 64, l2_bytes);  // dkernel
         }
       }
     }
@@ -66,7 +70,8 @@ void TestBlocking(const Scope&) {
                              random.Coin(),
                              random.Pick({1, 2, 4})};
     const int threads = random.Pick({1, 2, 3, 7, 64, 192});
-    CheckedPlan(shape, threads, random.Pick({256 << 10, 1280 << 10, 4 << 20}));
+    const TileSize tile{random.Pick({4, 6, 7, 32}), random.Pick({8, 12, 16, 48, 64})};
+    CheckedPlan(shape, tile, threads, random.Pick({256 << 10, 1280 << 10, 4 << 20}));
   }
 }
 

@@ -1,4 +1,4 @@
-#include "layers/brgemm.h"
+#include "layers/brgemm/brgemm.h"
 
 #include <algorithm>
 #include <cmath>
@@ -37,8 +37,8 @@ struct Step {
     return op == BinaryOp::kMax ? std::max(value, other) : std::min(value, other);
   }
 
-  std::variant<Activation, BinaryStep> In(Memory& memory) const {
-    if (activation) return *activation;
+  EpilogueStep In(Memory& memory) const {
+    if (activation) return ActivationStep{*activation};
     return BinaryStep{op, {memory.Input(operand), row_stride}, column_stride, factor};
   }
 };

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "layers/operand.h"
+#include "gemm/operand.h"
 
 namespace jax_xsmm {
 

@@ -1,10 +1,10 @@
-#include "layers/dense.h"
+#include "layers/dense/dense.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "gemm/compressed_kernel.h"
 #include "harness.h"
-#include "layers/compressed_kernel.h"
 
 namespace jax_xsmm {
 namespace {
@@ -47,7 +47,7 @@ class DenseCase {
       const Index percent_zeros = random.Pick({0, 50, 90, 90, 100});
       for (double& value : kernel_.values) value = random.Below(100) < percent_zeros ? 0 : value;
     }
-    const bool keeps_z = activation_ == Activation::kGelu || activation_ == Activation::kSilu;
+    const bool keeps_z = activation_ == kGelu || activation_ == kSilu;
     const Values sums = MatrixProduct(Seen(x_.values), Seen(kernel_.values), rows_, inputs_, outputs_);
     for (size_t i = 0; i < sums.size(); ++i) {
       const double z = sums[i] + (bias_ ? (*bias_)[i % outputs_] : 0);

@@ -25,6 +25,13 @@ Index Random::AwkwardSize() {
                32, 33, 48, 63, 64, 65, 97, 128, 131, 200, 257, 515, 1030, 4099});
 }
 
+const Backend& BackendNamed(const std::string& name) {
+  for (const Backend& backend : Backends()) {
+    if (backend.set().name == name) return backend;
+  }
+  Fail("there is no backend named " + name);
+}
+
 void ForEachCase(const Scope& scope, const std::function<void(Random&)>& test) {
   for (int seed = 0; seed < scope.cases; ++seed) {
     try {
@@ -37,26 +44,26 @@ void ForEachCase(const Scope& scope, const std::function<void(Random&)>& test) {
 }
 
 void ForEachRun(const Scope& scope, const std::function<void(const Backend&, Team&, Memory&)>& run) {
-  const auto once = [&](Isa isa, const Pool& pool, int threads, Edge edge) {
+  const auto once = [&](const Backend& backend, const Pool& pool, int threads, Edge edge) {
     try {
       Memory memory(edge, scope.gap);
       Team team(pool, threads);
-      run(BackendFor(isa), team, memory);
+      run(backend, team, memory);
       memory.CheckSentinels();
     } catch (const std::exception& failure) {
-      Fail(std::string(kIsaNames[int(isa)]) + " on " + std::to_string(threads) + " threads: " + failure.what());
+      Fail(std::string(backend.set().name) + " on " + std::to_string(threads) + " threads: " + failure.what());
     }
   };
   const Pool pool(2);
-  for (const Isa isa : scope.isas) {
-    once(isa, pool, 1, Edge::kBack);
-    once(isa, pool, 3, Edge::kFront);
-    once(isa, Pool(0), 7, Edge::kBack);
+  for (const Backend* backend : scope.backends) {
+    once(*backend, pool, 1, Edge::kBack);
+    once(*backend, pool, 3, Edge::kFront);
+    once(*backend, Pool(0), 7, Edge::kBack);
   }
   std::vector<std::future<void>> callers;
   for (int caller = 0; caller < 3; ++caller) {
     const auto call =
-        std::make_shared<std::packaged_task<void()>>([&] { once(scope.isas.back(), pool, 4, Edge::kBack); });
+        std::make_shared<std::packaged_task<void()>>([&] { once(*scope.backends.back(), pool, 4, Edge::kBack); });
     callers.push_back(call->get_future());
     pool([call] { (*call)(); });
   }
@@ -65,19 +72,19 @@ void ForEachRun(const Scope& scope, const std::function<void(const Backend&, Tea
 
 ValueAndSlope Activated(Activation activation, double z) {
   const double sigmoid = 1 / (1 + std::exp(-z));
-  switch (activation) {
-    case Activation::kRelu:
+  switch (int(activation)) {
+    case int(Activation::kRelu):
       return {z > 0 ? z : 0, z > 0 ? 1.0 : 0.0};
-    case Activation::kSigmoid:
+    case int(kSigmoid):
       return {sigmoid, sigmoid * (1 - sigmoid)};
-    case Activation::kTanh:
+    case int(kTanh):
       return {std::tanh(z), 1 - std::tanh(z) * std::tanh(z)};
-    case Activation::kGelu: {
+    case int(kGelu): {
       const double factor = std::sqrt(2 / std::numbers::pi), cubic = 0.044715 * z * z;
       const double t = std::tanh(factor * z * (1 + cubic));
       return {z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) / 2 * factor * (1 + 3 * cubic)};
     }
-    case Activation::kSilu:
+    case int(kSilu):
       return {z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))};
     default:
       return {z, 1};

@@ -14,7 +14,8 @@
 
 namespace jax_xsmm {
 
-inline constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
+// The codes in exported programs.
+constexpr Activation kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5};
 
 [[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
 inline void Expect(bool condition, const char* message) {
@@ -34,7 +35,7 @@ class Random {
     return choices.begin()[Below(choices.size())];
   }
   Type FloatType() { return Pick({Type::kF32, Type::kBf16}); }
-  Activation AnyActivation() { return Activation(Below(int(Activation::kSilu) + 1)); }
+  Activation AnyActivation() { return Activation(Below(int(kSilu) + 1)); }
 
   Array Floats(Index count, Type type = Type::kF32, double reach = 1, double centre = 0);
   Array Integers(Index count, Type type, Index low, Index high);
@@ -61,9 +62,11 @@ class Random {
   std::mt19937_64 engine_;
 };
 
+const Backend& BackendNamed(const std::string& name);
+
 // How much to test, and on what.
 struct Scope {
-  std::vector<Isa> isas;
+  std::vector<const Backend*> backends;
   int cases;
   double work;  // Multiply-adds of the largest case.
   Index gap;    // See Memory.
@@ -91,6 +94,7 @@ void TestBlocking(const Scope& scope);
 void TestBrgemm(const Scope& scope);
 void TestCores(const Scope& scope);
 void TestDense(const Scope& scope);
+void TestGemm(const Scope& scope);
 void TestRecurrent(const Scope& scope);
 void TestTeam(const Scope& scope);
 void TestTiles(const Scope& scope);

@@ -15,25 +15,28 @@
 namespace jax_xsmm {
 namespace {
 
-std::vector<Isa> IsasBetween(Isa first, Isa last) {
-  std::vector<Isa> isas;
-  for (int isa = int(first); isa <= int(last); ++isa) isas.push_back(Isa(isa));
-  return isas;
+std::vector<const Backend*> AvailableBackends() {
+  std::vector<const Backend*> backends;
+  for (const Backend& backend : Backends()) {
+    if (backend.IsAvailable()) backends.push_back(&backend);
+  }
+  return backends;
 }
 
 #ifdef HAS_EMULATOR
 // The backends that add only BF16 and tile instructions to AVX-512 VNNI. Each trap takes microseconds.
 void TestEmulatedLayers(const Scope& scope) {
-  if (WidestIsa() < Isa::kAvx512Vnni) {
+  if (!BackendNamed("avx512_vnni").IsAvailable()) {
     std::puts("no layers were emulated: that takes AVX-512 VNNI");
     return;
   }
   const Emulator emulator;
-  for (const auto test : {TestDense, TestBrgemm, TestRecurrent}) {
+  for (const auto test : {TestGemm, TestDense, TestBrgemm, TestRecurrent}) {
     const Traps before = emulator.traps();
-    test({{Isa::kAvx512Bf16, Isa::kAmx}, scope.cases / 3, 4e4, scope.gap});
-    Expect(WidestIsa() >= Isa::kAvx512Bf16 || emulator.traps().vectors > before.vectors, "no BF16 instruction ran");
-    Expect(WidestIsa() >= Isa::kAmx || emulator.traps().tiles > before.tiles, "no tile instruction ran");
+    test({{&BackendNamed("avx512_bf16"), &BackendNamed("amx")}, scope.cases / 3, 4e4, scope.gap});
+    Expect(Includes(CpuFeatures(), kAvx512Bf16) || emulator.traps().vectors > before.vectors,
+           "no BF16 instruction ran");
+    Expect(Includes(CpuFeatures(), kAmx) || emulator.traps().tiles > before.tiles, "no tile instruction ran");
   }
 }
 #endif
@@ -42,7 +45,7 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
     {"cores", TestCores},         {"team", TestTeam},
     {"blocking", TestBlocking},   {"dense", TestDense},
     {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
-    {"recurrent", TestRecurrent},
+    {"recurrent", TestRecurrent}, {"gemm", TestGemm},
 #ifdef HAS_EMULATOR
     {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif
@@ -50,9 +53,9 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
 
 int Main(std::set<std::string> arguments) {
   const bool brief = arguments.erase("--brief"), gap = arguments.erase("--gap"), all = arguments.empty();
-  const Scope scope{IsasBetween(Isa::kPortable, WidestIsa()), brief ? 60 : 200, brief ? 1e6 : 5e6, gap ? 32 : 0};
+  const Scope scope{AvailableBackends(), brief ? 60 : 200, brief ? 1e6 : 5e6, gap ? 32 : 0};
   std::setvbuf(stdout, nullptr, _IONBF, 0);  // A crash must not lose the name of its test.
-  std::printf("widest backend: %s\n", kIsaNames[int(WidestIsa())]);
+  std::printf("widest backend: %s\n", scope.backends.back()->set().name);
   bool passed = true;
   for (const auto& [name, test] : kTests) {
     if (!all && !arguments.erase(name)) continue;

@@ -123,21 +123,21 @@ class Oracle : Tape {
     Span h, c;
   };
 
-  Span Sigmoid(Span z) { return Activate(Activation::kSigmoid, z); }
-  Span Tanh(Span z) { return Activate(Activation::kTanh, z); }
+  Span Sigmoid(Span z) { return Activate(kSigmoid, z); }
+  Span Tanh(Span z) { return Activate(kTanh, z); }
 
   State Step(Span x, State old) {
     const auto recur = [&](Span h) { return Affine(h, recurrent_, recurrent_bias_, in_.compute); };
     const Span a = Affine(x, kernel_, bias_, in_.compute), b = recur(old.h), both = Add(a, b);
     const auto gate = [&](Span gates, Index index) { return gates.Row(index, hidden_); };
-    if (in_.cell == Cell::kRnn) return {Activate(in_.activation, both), old.c};
-    if (in_.cell == Cell::kLstm) {
+    if (in_.cell == CellKind::kRnn) return {Activate(in_.activation, both), old.c};
+    if (in_.cell == CellKind::kLstm) {
       const Span forget = Sigmoid(Add(gate(both, 1), Constant(hidden_, in_.forget_bias)));
       const Span c = Add(Times(forget, old.c), Times(Sigmoid(gate(both, 0)), Tanh(gate(both, 2))));
       return {Times(Sigmoid(gate(both, 3)), Tanh(c)), c};
     }
     const Span reset = Sigmoid(gate(both, 0)), update = Sigmoid(gate(both, 1));
-    const Span recalled = in_.cell == Cell::kGru ? Times(reset, gate(b, 2)) : gate(recur(Times(reset, old.h)), 2);
+    const Span recalled = in_.cell == CellKind::kGru ? Times(reset, gate(b, 2)) : gate(recur(Times(reset, old.h)), 2);
     const Span candidate = Tanh(Add(gate(a, 2), recalled));
     return {Add(candidate, Times(update, Add(old.h, candidate, -1))), old.c};
   }
@@ -158,7 +158,7 @@ class Oracle : Tape {
   }
 
   const RecurrentInputs& in_;
-  const Index hidden_ = in_.hidden, width_ = ShapeOf(in_.cell).gates * hidden_, states_ = in_.rows * hidden_;
+  const Index hidden_ = in_.hidden, width_ = GatesOf(in_.cell) * hidden_, states_ = in_.rows * hidden_;
   const Span x_ = Variable(in_.x.values);
   const Span kernel_ = Variable(Rounded(in_.kernel.values, in_.compute));
   const Span recurrent_ = Variable(Rounded(in_.recurrent_kernel.values, in_.compute));

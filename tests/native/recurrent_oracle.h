@@ -2,12 +2,17 @@
 #pragma once
 
 #include "buffer.h"
-#include "layers/recurrent.h"
+#include "layers/recurrent/recurrent.h"
 
 namespace jax_xsmm {
 
+// In the order of the codes in exported programs.
+enum class CellKind { kLstm, kGru, kGruResetBefore, kRnn };
+
+constexpr Index GatesOf(CellKind cell) { return cell == CellKind::kLstm ? 4 : cell == CellKind::kRnn ? 1 : 3; }
+
 struct RecurrentInputs {
-  Cell cell;
+  CellKind cell;
   Activation activation;
   Type compute;
   bool reverse, time_major;

@@ -24,13 +24,13 @@ void DrawShape(Random& random, double work, RecurrentInputs& in) {
 RecurrentInputs AnyInputs(Random& random, double work, bool packed) {
   RecurrentInputs in{};
   DrawShape(random, work, in);
-  in.cell = Cell(random.Below(4)), in.compute = random.FloatType();
+  in.cell = CellKind(random.Below(4)), in.compute = random.FloatType();
   in.reverse = random.Coin(), in.time_major = random.Coin();
   // One rounding that goes the other way could move a value across ReLU's kink.
   do in.activation = random.AnyActivation();
   while (in.activation == Activation::kRelu && in.compute == Type::kBf16);
 
-  const Index width = ShapeOf(in.cell).gates * in.hidden, states = in.rows * in.hidden;
+  const Index width = GatesOf(in.cell) * in.hidden, states = in.rows * in.hidden;
   const auto kernel = [&](Index depth) {
     const Type type = packed && in.compute == Type::kBf16 ? Type::kBf16 : random.FloatType();
     return random.Floats(depth * width, type, 1 / std::sqrt(depth + 1));
@@ -39,10 +39,10 @@ RecurrentInputs AnyInputs(Random& random, double work, bool packed) {
   in.x = random.Floats(in.rows * in.steps * in.inputs, random.FloatType());
   in.kernel = kernel(in.inputs), in.recurrent_kernel = kernel(in.hidden), in.bias = maybe(width);
   in.initial_h = maybe(states), in.dfinal_h = maybe(states), in.dh = maybe(in.steps * states, random.FloatType());
-  if (in.cell == Cell::kLstm) {
+  if (in.cell == CellKind::kLstm) {
     in.forget_bias = random.Pick({0, 1});
     in.initial_c = maybe(states), in.dfinal_c = maybe(states), in.dc = maybe(in.steps * states, random.FloatType());
-  } else if (in.cell != Cell::kRnn) {
+  } else if (in.cell != CellKind::kRnn) {
     in.recurrent_bias = maybe(width);
   }
   if (random.Coin()) in.lengths = random.Integers(in.rows, Type::kS32, -1, in.steps + 1);
@@ -56,10 +56,10 @@ RecurrentInputs AnyInputs(Random& random, double work, bool packed) {
 // `choices` is a copy, so that every run of a case wants the same results.
 void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInputs& in,
          const RecurrentOutputs& expected, bool packed, Random choices) {
-  const bool lstm = in.cell == Cell::kLstm, gru = !lstm && in.cell != Cell::kRnn, backward = !choices.OneIn(6);
+  const bool lstm = in.cell == CellKind::kLstm, gru = !lstm && in.cell != CellKind::kRnn, backward = !choices.OneIn(6);
   const double tolerance = in.compute == Type::kF32 ? kTolerance : kRoundedTolerance;
   const Type sequence_type = choices.Pick({Type::kF32, in.compute});
-  const Index gates = ShapeOf(in.cell).gates, states = in.rows * in.hidden;
+  const Index gates = GatesOf(in.cell), states = in.rows * in.hidden;
   const auto floats = [&](const std::optional<Array>& array) { return memory.Input(array).as<float>(); };
   const auto maybe = [&](bool exists, const Values& like, Type type = Type::kF32) {
     return memory.OutputIf(exists && !choices.OneIn(5), like.size(), type);
@@ -69,7 +69,8 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
     layer.recurrent_kernel = memory.Kernel(in.recurrent_kernel, in.hidden, in.hidden, gates, recurrent_packed);
   };
 
-  Recurrent layer{.cell = in.cell,
+  const Cell& cell = backend.cells[int(in.cell)];
+  Recurrent layer{.cell = cell,
                   .activation = in.activation,
                   .compute = in.compute,
                   .reverse = in.reverse,
@@ -85,7 +86,7 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
                   .lengths = memory.Input(in.lengths).as<int32_t>(),
                   .resets = memory.Input(in.resets).as<uint8_t>(),
                   .h = memory.Output(in.steps * states, sequence_type),
-                  .record = memory.OutputIf(backward, in.steps * states * ShapeOf(in.cell).slots).as<float>()};
+                  .record = memory.OutputIf(backward, in.steps * states * cell.slots).as<float>()};
   const Index which = packed ? 1 + choices.Below(3) : 0;
   place_kernels(layer, which & 1, which & 2);
   const RecurrentForwardArrays arrays{floats(in.bias),

@@ -12,13 +12,13 @@ namespace jax_xsmm {
 namespace {
 
 struct Kernel {
-  DotKernel run;
+  DotKind kind;
   Type a, b, sums;
 };
 
-constexpr Kernel kKernels[] = {{AmxBf16Dot, Type::kBf16, Type::kBf16, Type::kF32},
-                               {AmxUnsignedBySigned, Type::kU8, Type::kS8, Type::kS32},
-                               {AmxSignedByUnsigned, Type::kS8, Type::kU8, Type::kS32}};
+constexpr Kernel kKernels[] = {{DotKind::kBf16, Type::kBf16, Type::kBf16, Type::kF32},
+                               {DotKind::kUnsignedBySigned, Type::kU8, Type::kS8, Type::kS32},
+                               {DotKind::kSignedByUnsigned, Type::kS8, Type::kU8, Type::kS32}};
 
 struct Shape {
   Index rows, columns, words, batch;
@@ -54,21 +54,22 @@ void CheckDot(const Kernel& kernel, Shape shape, Start start, Edge edge, Random&
 
   Memory memory(edge, 0);
   const Pointer sums = memory.Writable(c);
-  kernel.run({.rows = rows,
-              .columns = columns,
-              .words = words,
-              .batch = batch,
-              .a = memory.Input(a).as<char>(),
-              .a_row = a_row * bytes,
-              .a_batch = rows * a_row * bytes,
-              .b = memory.Input(b).as<char>(),
-              .b_word = kPanelRowBytes,
-              .b_panel = b_panel * bytes,
-              .b_batch = b_batch * bytes,
-              .c = sums.as<char>(),
-              .c_row = c_row * kWordBytes,
-              .start = start,
-              .ahead = {}});
+  const DotKernel& tiles = *BackendNamed("amx").Find(kernel.kind);
+  tiles.run({.rows = rows,
+             .columns = columns,
+             .words = words,
+             .batch = batch,
+             .a = memory.Input(a).as<char>(),
+             .a_row = a_row * bytes,
+             .a_batch = rows * a_row * bytes,
+             .b = memory.Input(b).as<char>(),
+             .b_word = kPanelRowBytes,
+             .b_panel = b_panel * bytes,
+             .b_batch = b_batch * bytes,
+             .c = sums.as<char>(),
+             .c_row = c_row * kWordBytes,
+             .start = start,
+             .ahead = {}});
   ExpectClose("c", sums, expected, floats ? 2e-6 : 0);
   memory.CheckSentinels();
 }
@@ -85,7 +86,7 @@ void CheckKernels(const Scope& scope) {
       }
     }
   });
-  Expect(WidestIsa() == Isa::kAmx || emulator.traps().tiles > 0, "no tile instruction ran");
+  Expect(Includes(CpuFeatures(), kAmx) || emulator.traps().tiles > 0, "no tile instruction ran");
 }
 
 constexpr int kPasses = 0, kWrongAnswer = -1;
@@ -158,7 +159,7 @@ void ExpectOutcome(void (*run)(const Mistake&), const Mistake& mistake) {
 void TestTiles(const Scope& scope) {
   CheckKernels(scope);
   for (const Mistake& mistake : kMistakes) ExpectOutcome(MultiplyWith, mistake);
-  if (WidestIsa() == Isa::kAmx) return;  // Only the emulator can change what the kernels load.
+  if (Includes(CpuFeatures(), kAmx)) return;  // Only the emulator can change what the kernels load.
   for (const Mistake& mistake : kMistakes) ExpectOutcome(RunKernelWith, mistake);
   ExpectOutcome(RunKernelWith, {"a valid but shallow product",
                                 [](TileConfiguration& it) { --it.rows[6], it.row_bytes[4] -= 4; }, kWrongAnswer});

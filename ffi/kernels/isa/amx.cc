@@ -25,14 +25,12 @@ void StoreTile(void* to, Index stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(kTile) : "memory");
 }
 
-enum class Product { kBf16, kUnsignedBySigned, kSignedByUnsigned };
-
-template <Product kProduct, int kSums>
+template <DotKind kKind, int kSums>
 void Multiply() {
   constexpr int kA = 4 + kSums / 2, kB = 6 + kSums % 2;
-  if constexpr (kProduct == Product::kBf16) {
+  if constexpr (kKind == DotKind::kBf16) {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
-  } else if constexpr (kProduct == Product::kUnsignedBySigned) {
+  } else if constexpr (kKind == DotKind::kUnsignedBySigned) {
     asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
   } else {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
@@ -69,7 +67,7 @@ void LoadCorner(const char* from, Index stride, Index rows, Index bytes, Index t
 }
 
 // One block of up to 32 x 32 sums.
-template <Product kProduct>
+template <DotKind kKind>
 class Block {
  public:
   Block(const Dot& dot, Index row, Index column)
@@ -112,16 +110,16 @@ class Block {
   [[gnu::always_inline]] void Step(const char* a, const char* b, Index words) const {
     LoadCorner<4>(a, dot_.a_row, rows_[0], words * kWordBytes, rows_[0]);
     LoadCorner<6>(b, dot_.b_word, words, kRowBytes, kSide);
-    Multiply<kProduct, 0>();
+    Multiply<kKind, 0>();
     if (Exists(1)) {
       LoadCorner<7>(b + dot_.b_panel, dot_.b_word, words, kRowBytes, kSide);
-      Multiply<kProduct, 1>();
+      Multiply<kKind, 1>();
     }
     if (Exists(2)) {
       LoadCorner<5>(a + kSide * dot_.a_row, dot_.a_row, rows_[1], words * kWordBytes, rows_[1]);
-      Multiply<kProduct, 2>();
+      Multiply<kKind, 2>();
     }
-    if (Exists(3)) Multiply<kProduct, 3>();
+    if (Exists(3)) Multiply<kKind, 3>();
   }
 
   template <int kSums>
@@ -138,20 +136,30 @@ class Block {
 };
 
 // XLA uses tiles on the same threads, so they are configured and released in every call.
-template <Product kProduct>
+template <DotKind kKind>
 void TileDot(const Dot& dot) {
   for (Index row = 0; row < dot.rows; row += 2 * kSide) {
     const Index rows = Min(dot.rows - row, 2 * kSide);
     if (row == 0 || rows < 2 * kSide) Configure(rows);
-    for (Index column = 0; column < dot.columns; column += 2 * kSide) Block<kProduct>(dot, row, column).Run();
+    for (Index column = 0; column < dot.columns; column += 2 * kSide) Block<kKind>(dot, row, column).Run();
   }
   asm volatile("tilerelease" ::: "memory");
 }
 
+template <DotKind kKind>
+constexpr DotKernel TileKernel(Format format) {
+  return {kKind, format, format, {2 * kSide, 2 * kSide}, kAmx, TileDot<kKind>, /*least_rows=*/4, /*least_words=*/8};
+}
+
+constexpr DotKernel kDots[] = {TileKernel<DotKind::kBf16>(Format::kBf16Pairs),
+                               TileKernel<DotKind::kUnsignedBySigned>(Format::kBytes),
+                               TileKernel<DotKind::kSignedByUnsigned>(Format::kBytes)};
+
 }  // namespace
 
-void AmxBf16Dot(const Dot& dot) { TileDot<Product::kBf16>(dot); }
-void AmxUnsignedBySigned(const Dot& dot) { TileDot<Product::kUnsignedBySigned>(dot); }
-void AmxSignedByUnsigned(const Dot& dot) { TileDot<Product::kSignedByUnsigned>(dot); }
+namespace isa {
+extern constinit const InstructionSet amx = {
+    .name = "amx", .needs = kAvx2 | kAvx512 | kAvx512Vnni | kAvx512Bf16 | kAmx, .dots = kDots};
+}
 
 }  // namespace jax_xsmm

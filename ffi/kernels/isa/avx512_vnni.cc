@@ -14,8 +14,6 @@ struct ByteProduct : IntegerProduct {
   }
 };
 
-}  // namespace
-
 // Two rows at a time, for the CPUs of this backend that have VBMI2: all but Cascade Lake and Cooper Lake.
 [[gnu::target("avx512vbmi2")]] void Vbmi2Expand(const uint16_t* masks, Index rows, const uint16_t* values,
                                                 uint16_t* to) {
@@ -30,7 +28,17 @@ struct ByteProduct : IntegerProduct {
   if (rows % 2) Store(to, _mm256_maskz_expand_epi16(*masks, Load<__m256i>(values)));
 }
 
-void VnniUnsignedBySigned(const Dot& dot) { DotOf<ByteProduct<true>>(dot); }
-void VnniSignedByUnsigned(const Dot& dot) { DotOf<ByteProduct<false>>(dot); }
+constexpr DotKernel kDots[] = {
+    DotKernelOf<ByteProduct<true>>(DotKind::kUnsignedBySigned, Format::kBytes, Format::kBytes, kAvx512Vnni),
+    DotKernelOf<ByteProduct<false>>(DotKind::kSignedByUnsigned, Format::kBytes, Format::kBytes, kAvx512Vnni)};
+
+}  // namespace
+
+namespace isa {
+extern constinit const InstructionSet avx512_vnni = {.name = "avx512_vnni",
+                                                     .needs = kVectorFeatures | kAvx512Vnni,
+                                                     .dots = kDots,
+                                                     .expand = {kAvx512Vbmi2, Vbmi2Expand}};
+}
 
 }  // namespace jax_xsmm

@@ -2,4 +2,7 @@
 // The kernels are written over the vectors above.
 #include "kernels/table.h"
 
-constinit const jax_xsmm::Backend jax_xsmm::kPortableBackend = kTable;
+namespace jax_xsmm::isa {
+extern constinit const InstructionSet portable = {
+    .name = "portable", .needs = kVectorFeatures, .vectors = &kVectorKernels, .dots = kDots};
+}

@@ -3,8 +3,11 @@
 
 #include <immintrin.h>
 
+#include "base/cpu.h"
+
 namespace jax_xsmm {
 namespace {
+constexpr Features kVectorFeatures = kAvx2;
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 }  // namespace
 }  // namespace jax_xsmm

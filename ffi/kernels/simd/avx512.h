@@ -10,8 +10,11 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "base/cpu.h"
+
 namespace jax_xsmm {
 namespace {
+constexpr Features kVectorFeatures = kAvx2 | kAvx512;
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 }  // namespace
 }  // namespace jax_xsmm

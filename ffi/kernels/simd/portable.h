@@ -5,8 +5,11 @@
 #include <arm_neon.h>
 #endif
 
+#include "base/cpu.h"
+
 namespace jax_xsmm {
 namespace {
+constexpr Features kVectorFeatures = 0;
 constexpr int kLanes = 4;
 #ifdef __aarch64__
 constexpr int kTileRows = 6, kTileVectors = 4;

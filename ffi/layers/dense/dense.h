@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/team.h"
-#include "layers/operand.h"
+#include "gemm/operand.h"
 
 namespace jax_xsmm {
 
@@ -22,9 +22,5 @@ struct DenseGradients {
 
 void DenseForward(const Backend& backend, Team& team, const Dense& dense, const float* bias, Pointer y);
 void DenseBackward(const Backend& backend, Team& team, const Dense& dense, const DenseGradients& gradients);
-
-// dz = dy * derivative(kept), and dbias += its column sums. Either may be absent.
-void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         double* dbias, Index rows, Index columns);
 
 }  // namespace jax_xsmm

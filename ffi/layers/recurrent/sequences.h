@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "layers/recurrent.h"
+#include "layers/recurrent/recurrent.h"
 
 namespace jax_xsmm {
 
@@ -39,7 +39,7 @@ class Sequences {
   // The index of a step's element in the arrays that are [rows, steps] or [steps, rows].
   Index Position(Index row, Index step) const { return At(row, layer_.reverse ? rows_[row].length - 1 - step : step); }
   float* Record(Index row, Index step) const {
-    const Index size = ShapeOf(layer_.cell).slots * layer_.hidden;
+    const Index size = layer_.cell.slots * layer_.hidden;
     return layer_.record + (step * layer_.rows + rows_[row].index) * size;
   }
   // The records of a step, to be fetched in advance; empty unless this many units of these rows are one range.
@@ -54,6 +54,7 @@ class Sequences {
   // Calls body(row, step, place in the buffer) for all of a chunk.
   void ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, Index, Index)> body) const;
   void ZeroPadding(Pointer sequence, Index width) const;
+  void ZeroUnusedRecords() const;
   // Between a [rows, hidden] array of the layer, which may be absent, and a buffer in the order of these rows.
   void LoadState(const float* from, Matrix to) const;
   void StoreState(Matrix from, Index row, float* to) const;

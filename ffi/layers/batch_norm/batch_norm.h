@@ -25,7 +25,12 @@ struct BatchNorm {
   uint8_t* signs = nullptr;
 };
 
-void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, float* mean, float* var, float* count);
+struct Statistics {
+  float *mean, *var, *count;
+  float* scaled_var = nullptr;  // The variance over 2^130, which cannot overflow.
+};
+
+void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, const Statistics& out);
 void BatchNormalize(const Backend& backend, Team& team, const BatchNorm& norm);
 // The sums of dz and of dz * (x - mean).
 void BatchGradientSums(const Backend& backend, Team& team, const BatchNorm& norm, float* plain, float* weighted);

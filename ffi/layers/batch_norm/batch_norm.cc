@@ -1,4 +1,4 @@
-#include "layers/batch_norm.h"
+#include "layers/batch_norm/batch_norm.h"
 
 #include <algorithm>
 #include <cmath>
@@ -35,9 +35,10 @@ class Tables {
     for (; position != channel_.end(); ++position) *position = position[-pattern];
 
     if (Index(channel_.size()) == shape_.channels()) return;
-    values_.resize(5 * channel_.size());
+    values_.resize(6 * channel_.size());
     float* table = values_.data();
-    for (const float** values : {&norm_.mean, &norm_.multiplier, &norm_.bias, &norm_.shift, &norm_.slope}) {
+    for (const float** values :
+         {&norm_.mean, &norm_.multiplier, &norm_.bias, &norm_.shift, &norm_.slope, &norm_.unit}) {
       if (!*values) continue;
       const float* per_channel = std::exchange(*values, table);
       for (const Index channel : channel_) *table++ = per_channel[channel];
@@ -134,10 +135,10 @@ std::vector<float> Centres(const Backend& backend, const BatchNorm& norm) {
 
 }  // namespace
 
-void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, float* mean, float* var, float* count) {
+void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, const Statistics& out) {
   const Index channels = norm.shape.channels();
   if (norm.shape.size() == 0) {
-    for (float* zeros : {mean, var, count}) std::fill_n(zeros, channels, 0);
+    for (float* zeros : {out.mean, out.var, out.count, out.scaled_var}) std::fill_n(zeros, zeros ? channels : 0, 0);
     return;
   }
   const Tables tables(norm);
@@ -155,9 +156,9 @@ void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, 
     const double counted = masked ? totals[2 * channels + c] : all,
                  weight = masked ? 1 / std::max(counted, 1.0) : 1 / all;
     const double offset = totals[c] * weight;
-    mean[c] = centres[c] + offset;
-    var[c] = std::max(totals[channels + c] * weight - offset * offset, 0.0);
-    count[c] = counted;
+    const double var = std::max(totals[channels + c] * weight - offset * offset, 0.0);
+    out.mean[c] = centres[c] + offset, out.var[c] = var, out.count[c] = counted;
+    if (out.scaled_var) out.scaled_var[c] = var * 0x1p-130;
   }
 }
 

@@ -1,4 +1,4 @@
-#include "layers/compressed_kernel.h"
+#include "gemm/compressed_kernel.h"
 
 #include <algorithm>
 #include <numeric>

@@ -5,7 +5,7 @@
 
 #include "base/scratch.h"
 #include "base/team.h"
-#include "layers/operand.h"
+#include "gemm/operand.h"
 
 namespace jax_xsmm {
 

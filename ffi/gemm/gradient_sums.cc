@@ -1,4 +1,4 @@
-#include "layers/gradient_sums.h"
+#include "gemm/gradient_sums.h"
 
 #include <algorithm>
 #include <functional>

@@ -1,22 +1,22 @@
-#include "layers/sequences.h"
+#include "layers/recurrent/sequences.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "layers/blocking.h"
-#include "layers/weights.h"
+#include "gemm/blocking.h"
+#include "gemm/weights.h"
 
 namespace jax_xsmm {
 namespace {
 
 constexpr Index kRowsTogether = 192;  // More would push the state and the gates of a step out of cache.
-constexpr double kWorkPerMeeting = 2.5e5;
+constexpr double kWorkPerMeeting = 3.3e5;
 
-Index RecurrentWeights(const Recurrent& layer) { return layer.hidden * ShapeOf(layer.cell).gates * layer.hidden; }
+Index RecurrentWeights(const Recurrent& layer) { return layer.hidden * layer.cell.gates * layer.hidden; }
 
 // A chunk stays in cache if the layer is small. If not, it is long enough to pay for a pass over the weights.
 Index ChunkRows(const Recurrent& layer) {
-  const Index row_bytes = (layer.inputs + (ShapeOf(layer.cell).gates + 1) * layer.hidden + 1) * kWordBytes;
+  const Index row_bytes = (layer.inputs + (layer.cell.gates + 1) * layer.hidden + 1) * kWordBytes;
   const Index weight_bytes = row_bytes * layer.hidden;
   return weight_bytes > 4 * L2Bytes() ? 512 : std::clamp<Index>(L2Bytes() / 3 / row_bytes, 192, 512);
 }
@@ -67,14 +67,21 @@ void Sequences::ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, 
 
 std::span<const char> Sequences::Records(Index step, Index units) const {
   if (!layer_.record || layer_.lengths || units < layer_.hidden || step < 0) return {};
-  return {reinterpret_cast<const char*>(Record(0, step)),
-          size_t(count() * ShapeOf(layer_.cell).slots * units * kWordBytes)};
+  return {reinterpret_cast<const char*>(Record(0, step)), size_t(count() * layer_.cell.slots * units * kWordBytes)};
 }
 
 void Sequences::ZeroPadding(Pointer sequence, Index width) const {
   for (Index row = 0; row < count() && sequence; ++row) {
     for (Index time = rows_[row].length; time < layer_.steps; ++time) {
       std::memset((sequence + At(row, time) * width).data, 0, width * SizeOf(sequence.type));
+    }
+  }
+}
+
+void Sequences::ZeroUnusedRecords() const {
+  for (Index row = 0; row < count() && layer_.record; ++row) {
+    for (Index step = rows_[row].length; step < layer_.steps; ++step) {
+      std::fill_n(Record(row, step), layer_.cell.slots * layer_.hidden, 0);
     }
   }
 }
@@ -102,7 +109,7 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : laye
   }
   if (layer.lengths) std::stable_sort(rows_.begin(), rows_.end(), [](auto a, auto b) { return a.length > b.length; });
 
-  const Index element_bytes = layer.compute == Type::kBf16 && backend.dot_bf16 ? 2 : 4;
+  const Index element_bytes = layer.compute == Type::kBf16 && backend.Find(DotKind::kBf16) ? 2 : 4;
   const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
   parts_ = std::clamp<Index>(threads / caches, 1, std::max<Index>(layer.rows / 2, 1));
   format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, parts_));
@@ -122,7 +129,7 @@ void Batch::ForEachSequences(Index part, FunctionRef<void(const Sequences&)> bod
 }
 
 void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, FunctionRef<void(Index, Index)> body) {
-  const Index threads = std::clamp<double>((rows + 4.0) * RecurrentWeights(layer) / kWorkPerMeeting, 1, team.size());
+  const Index threads = std::clamp<double>(StepWork(layer.cell, rows, layer.hidden) / kWorkPerMeeting, 1, team.size());
   if (threads == 1) return body(0, layer.hidden);
   const Index units = RoundUp(CeilDiv(layer.hidden, threads), kPanel);
   team.For(CeilDiv(layer.hidden, units),

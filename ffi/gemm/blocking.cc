@@ -1,14 +1,15 @@
-#include "layers/blocking.h"
+#include "gemm/blocking.h"
 
 #include <algorithm>
 #include <limits>
-
-#include "kernels/backend.h"
+#include <numeric>
 
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kWidestTile = 64;
+// The left operand is read again for each block of the right, which must be this wide to pay for that.
+constexpr Index kLeastBlockColumns = 8 * kPanel;
+constexpr Index kEpilogueBytes = 48 << 10;  // Of the sums of such a block, which the epilogue should find in cache.
 constexpr double kWorkPerTask = 1e5;  // Multiply-adds that outweigh handing a task to a thread that is waiting for it.
 
 bool Streams(const ProductShape& shape) {
@@ -17,7 +18,7 @@ bool Streams(const ProductShape& shape) {
 
 // Rectangles of the output, shaped so that little is packed or read twice. Where it costs little there are several for
 // each thread, since cores seldom run at one speed. The depth is never split between threads.
-void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
+void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& plan) {
   const double work = ProductWork(shape.rows, shape.columns, shape.depth * shape.batch);
   const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, 8 * threads);
   threads = std::min<Index>(threads, most_tasks);
@@ -28,10 +29,11 @@ void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
   const auto consider = [&](Index row_tasks, Index column_tasks) {
     const Index rows = CeilDiv(shape.rows, row_tasks),
                 narrowest = RoundUp(CeilDiv(shape.columns, column_tasks), kPanel);
-    for (const Index columns : {narrowest, std::min(RoundUp(narrowest, kWidestTile), RoundUp(shape.columns, kPanel))}) {
+    for (const Index columns :
+         {narrowest, std::min(RoundUp(narrowest, tile.columns), RoundUp(shape.columns, kPanel))}) {
       const Index rounds = CeilDiv(CeilDiv(shape.rows, rows) * CeilDiv(shape.columns, columns), threads);
-      const double width = columns + (columns % kWidestTile ? 8 : 0);  // A narrow tile is slower.
-      const double task = (rows + right_cost) * width + left_cost * rows * std::max(1.0, width / (2 * kWidestTile));
+      const double width = columns + (columns % tile.columns ? 8 : 0);  // A narrow tile is slower.
+      const double task = (rows + right_cost) * width + left_cost * rows * std::max(1.0, width / kLeastBlockColumns);
       const double cost = (rounds + straggling) * task;
       if (cost < least) least = cost, plan.task_rows = rows, plan.task_columns = columns;
     }
@@ -43,39 +45,40 @@ void ChooseTasks(const ProductShape& shape, int threads, Plan& plan) {
   }
   // Smaller tasks bound the buffer for sums that await conversion.
   plan.task_rows = EvenPiece(plan.task_rows, 2048);
-  plan.task_columns = EvenPiece(plan.task_columns, (1 << 20) / plan.task_rows, kWidestTile);
+  plan.task_columns = EvenPiece(plan.task_columns, (1 << 20) / plan.task_rows, tile.columns);
   // A compressed kernel lies panel by panel.
-  if (Streams(shape) && shape.right == RightSide::kExpanded) plan.task_columns = kWidestTile;
+  if (Streams(shape) && shape.right == RightSide::kExpanded) plan.task_columns = 4 * kPanel;
   plan.row_tasks = CeilDiv(shape.rows, plan.task_rows);
   plan.column_tasks = CeilDiv(shape.columns, plan.task_columns);
 }
 
 // A block of the right operand fills about half of L2 and meets every row of the task. It is as deep as it can be while
-// two tiles wide, since each block in depth costs another pass over the sums.
-void ChooseBlocks(const ProductShape& shape, Index l2_bytes, Plan& plan) {
+// wide enough, since each block in depth costs another pass over the sums.
+void ChooseBlocks(const ProductShape& shape, TileSize tile, Index l2_bytes, Plan& plan) {
   const Index depth = std::max<Index>(shape.depth, 1);
   Index elements = l2_bytes * 7 / 16 / shape.right_element_bytes;
-  Index deepest = std::min<Index>(elements / (2 * kWidestTile), 1024);
+  Index deepest = std::min<Index>(elements / kLeastBlockColumns, 1024);
   plan.block_depth = EvenPiece(depth, deepest, 64);
   if (Streams(shape)) {
     if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.
     deepest = std::max<Index>(elements / plan.task_columns / 16 * 16, 16);
-    if (shape.right == RightSide::kInPlace && plan.task_columns > 2 * kWidestTile) deepest = 32;
+    if (shape.right == RightSide::kInPlace && plan.task_columns > kLeastBlockColumns) deepest = 32;
     plan.block_depth = std::min(depth, deepest);
   }
   plan.block_batch = std::clamp<Index>(deepest / depth, 1, std::max<Index>(shape.batch, 1));
-  const Index widest = std::max(elements / (plan.block_depth * plan.block_batch) / kWidestTile, Index{1}) * kWidestTile;
-  plan.block_columns = EvenPiece(plan.task_columns, std::min<Index>(widest, 1024), kWidestTile);
-  // The epilogue finds this many rows of sums in cache. A multiple of every tile's height.
-  plan.block_rows = std::min<Index>(plan.task_rows, 96);
+  const Index widest =
+      std::max(elements / (plan.block_depth * plan.block_batch) / tile.columns, Index{1}) * tile.columns;
+  plan.block_columns = EvenPiece(plan.task_columns, std::min<Index>(widest, 1024), tile.columns);
+  plan.block_rows = std::min(plan.task_rows, RoundUp(kEpilogueBytes / kWordBytes / kLeastBlockColumns, tile.rows));
 }
 
 }  // namespace
 
-Plan PlanProduct(const ProductShape& shape, int threads, Index l2_bytes) {
+Plan PlanProduct(const ProductShape& shape, TileSize tile, int threads, Index l2_bytes) {
+  tile.columns = std::lcm(tile.columns, kPanel);  // Nothing may cut across a panel.
   Plan plan{};
-  ChooseTasks(shape, threads, plan);
-  ChooseBlocks(shape, l2_bytes, plan);
+  ChooseTasks(shape, tile, threads, plan);
+  ChooseBlocks(shape, tile, l2_bytes, plan);
   return plan;
 }
 

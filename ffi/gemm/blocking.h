@@ -1,7 +1,8 @@
-// How a product is cut into tasks for threads and blocks for caches: a pure function of its shape and the machine.
+// How a product is cut into tasks for threads and blocks for caches: a pure function of its shape, its kernel's
+// tile and the machine.
 #pragma once
 
-#include "base/types.h"
+#include "kernels/product.h"
 
 namespace jax_xsmm {
 
@@ -28,11 +29,11 @@ struct Plan {
   Index block_rows, block_columns, block_depth, block_batch;
 };
 
-Plan PlanProduct(const ProductShape& shape, int threads, Index l2_bytes);
+Plan PlanProduct(const ProductShape& shape, TileSize tile, int threads, Index l2_bytes);
 
 // What a product costs, in multiply-adds, counting the reading of its operands.
-constexpr double ProductWork(double rows, double columns, double depth) {
-  return (rows + 16) * (columns + 16) * (depth + 16);
+constexpr double ProductWork(double rows, double columns, double depth, bool weights_in_cache = false) {
+  return (rows + (weights_in_cache ? 4 : 16)) * (columns + 16) * (depth + 16);
 }
 
 // A row length, in 4-byte elements, that is an odd number of cache lines: such rows do not compete for cache sets.

@@ -1,21 +1,11 @@
 // The users' batch-reduce GEMM: zero points, and a chain of element-wise steps as its epilogue.
 #pragma once
 
-#include <variant>
 #include <vector>
 
-#include "base/team.h"
-#include "kernels/backend.h"
+#include "gemm/epilogue.h"
 
 namespace jax_xsmm {
-
-// values = op(values, factor * operand), with a float32 operand whose strides are 0 where it is broadcast.
-struct BinaryStep {
-  BinaryOp op;
-  Matrix operand;
-  Index column_stride;
-  float factor = 1;
-};
 
 // One integer for all indices, or one for each. Zero if absent.
 struct ZeroPoints {
@@ -28,7 +18,7 @@ struct ZeroPoints {
 struct Brgemm {
   Index batch, rows, columns, depth;
   Pointer a, b, out;  // [batch, rows, depth], [batch, depth, columns] and [rows, columns].
-  std::vector<std::variant<Activation, BinaryStep>> steps = {};
+  std::vector<EpilogueStep> steps = {};
   // For integer operands only. The output's are for an int32 result with no steps, which is exact.
   ZeroPoints a_zero_points = {}, b_zero_point = {}, out_zero_points = {};
 };

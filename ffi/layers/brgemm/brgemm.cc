@@ -1,11 +1,10 @@
-#include "layers/brgemm.h"
+#include "layers/brgemm/brgemm.h"
 
 #include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 
 #include "base/scratch.h"
-#include "layers/gemm.h"
 
 namespace jax_xsmm {
 namespace {
@@ -19,24 +18,6 @@ Gemm ProductOf(const Brgemm& brgemm, Type compute) {
           .a = {brgemm.a, brgemm.depth, 1, brgemm.rows * brgemm.depth},
           .b = {brgemm.b, 1, brgemm.columns, brgemm.depth * brgemm.columns},
           .out = {brgemm.out, brgemm.columns}};
-}
-
-void ApplySteps(const Backend& backend, const Brgemm& brgemm, SumBlock& block) {
-  if (brgemm.steps.empty()) return;
-  if (block.sums.origin.type == Type::kS32) {
-    const Matrix integers = block.sums;
-    block.sums.origin.type = Type::kF32;
-    backend.convert(integers, block.sums, block.rows, block.columns);
-  }
-  for (const auto& step : brgemm.steps) {
-    if (const auto* binary = std::get_if<BinaryStep>(&step)) {
-      backend.combine(binary->op, block.sums, binary->factor,
-                      binary->operand.From(block.row, block.column * binary->column_stride), binary->column_stride,
-                      block.rows, block.columns);
-    } else {
-      backend.activate(std::get<Activation>(step), block.sums, nullptr, {}, block.rows, block.columns);
-    }
-  }
 }
 
 // How many terms (a - za)(b - zb) an int32 is certain to hold the sum of.
@@ -131,7 +112,7 @@ void MultiplyLongIntegers(const Backend& backend, Team& team, const Brgemm& brge
     }
     SumBlock block{{{sums.as() + row * columns}}, row, 0, 1, columns};
     std::copy_n(own, columns, block.sums.origin.as<float>());
-    ApplySteps(backend, brgemm, block);
+    ApplyEpilogue(backend, brgemm.steps, block);
     backend.convert(block.sums, whole.out.From(row, 0), 1, columns);
   });
 }
@@ -145,7 +126,7 @@ void RunBrgemm(const Backend& backend, Team& team, const Brgemm& brgemm) {
       for (Index i = 0; i < block.columns; ++i)
         sums[i] = Saturated(Index{sums[i]} + brgemm.out_zero_points[block.column + i]);
     }
-    ApplySteps(backend, brgemm, block);
+    ApplyEpilogue(backend, brgemm.steps, block);
   };
   const bool integer = SizeOf(brgemm.a.type) == 1;
   Gemm gemm = ProductOf(brgemm, integer ? Type::kS32 : brgemm.a.type == brgemm.b.type ? brgemm.a.type : Type::kF32);

@@ -1,30 +1,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "layers/blocking.h"
-#include "layers/dense.h"
-#include "layers/gemm.h"
-#include "layers/gradient_sums.h"
-#include "layers/sequences.h"
-#include "layers/weights.h"
+#include "gemm/blocking.h"
+#include "gemm/epilogue.h"
+#include "gemm/gemm.h"
+#include "gemm/gradient_sums.h"
+#include "gemm/weights.h"
+#include "layers/recurrent/sequences.h"
 
 namespace jax_xsmm {
 namespace {
-
-// A step back is one or two phases. Each runs a cell kernel, and then multiplies some gates' gradients by their
-// transposed recurrent weights.
-struct Phase {
-  void (*cell)(const CellGradient&);
-  Index first_gate, gates;
-  Start start;  // kResume where the cell leaves a part of the old state's gradient.
-};
-
-std::vector<Phase> PhasesOf(const Backend& backend, Cell cell) {
-  if (cell == Cell::kGru) return {{backend.gru.gradient, 0, 3, Start::kResume}};
-  if (cell == Cell::kLstm) return {{backend.lstm.gradient, 0, 4, Start::kZero}};
-  if (cell == Cell::kRnn) return {{backend.rnn.gradient, 0, 1, Start::kZero}};
-  return {{backend.gru_reset_before.gradient, 2, 1, Start::kZero}, {backend.reset_gate.gradient, 0, 2, Start::kResume}};
-}
 
 class Backward {
  public:
@@ -32,8 +17,8 @@ class Backward {
       : backend_(backend),
         layer_(layer),
         gradients_(gradients),
-        width_(ShapeOf(layer.cell).gates * layer.hidden),
-        phases_(PhasesOf(backend, layer.cell)),
+        width_(layer.cell.gates * layer.hidden),
+        phases_(layer.cell.phases),
         batch_(backend, layer, team.size()),
         kernel_(backend, team, layer.kernel.Transposed(), {width_, gradients.dx ? layer.inputs : 0},
                 Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
@@ -75,14 +60,11 @@ class Backward {
     Index step = 0, place = 0, rows = 0;
   };
 
-  Weights TransposedWeights(Team& team, size_t phase) const {
-    const Phase& own = phases_[std::min(phase, phases_.size() - 1)];
+  Weights TransposedWeights(Team& team, Index phase) const {
+    const Phase& own = phases_[std::min(phase, phases_.size - 1)];
     const Operand source = layer_.recurrent_kernel.Transposed().From(0, own.first_gate * layer_.hidden);
-    return {backend_,
-            team,
-            source,
-            {own.gates * layer_.hidden, phase < phases_.size() ? layer_.hidden : 0},
-            batch_.format()};
+    return {
+        backend_, team, source, {own.gates * layer_.hidden, phase < phases_.size ? layer_.hidden : 0}, batch_.format()};
   }
 
   void Run(Part& part, const Sequences& sequences) const {
@@ -90,8 +72,8 @@ class Backward {
     const Index state_stride = PaddedStride(layer_.hidden), gates_stride = PaddedStride(width_);
     const Index gathered_stride = PaddedStride(std::max(layer_.inputs, layer_.hidden));
     const Scratch states(3 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
-    const Scratch db(layer_.cell == Cell::kGru ? capacity * gates_stride : 0);
-    const Scratch gated_h(layer_.cell == Cell::kGruResetBefore ? capacity * state_stride : 0);
+    const Scratch db(layer_.cell.writes_db ? capacity * gates_stride : 0);
+    const Scratch gated_h(phases_.size > 1 ? capacity * state_stride : 0);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
@@ -126,8 +108,8 @@ class Backward {
   void StepBack(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, const Buffers& buffers) const {
     Pending pending;
     for (Index offset = chunk.steps() - 1; offset >= 0; --offset) {
-      for (const Phase& phase : phases_) {
-        const Pending next{&phase, chunk.first_step + offset, chunk.starts[offset], chunk.Running(offset)};
+      for (Index phase = phases_.size - 1; phase >= 0; --phase) {
+        const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset], chunk.Running(offset)};
         ForEachUnitRange(team, layer_, next.rows, [&](Index unit, Index units) {
           if (pending.phase) Propagate(sequences, pending, unit, units, buffers);
           RunCell(sequences, next, unit, units, buffers);
@@ -146,23 +128,23 @@ class Backward {
         return buffer.From(first + row, unit).origin.as<float>();
       };
       const Index output = sequences.Position(row, at.step) * layer_.hidden + unit;
-      at.phase->cell({.units = units,
-                      .hidden = layer_.hidden,
-                      .activation = layer_.activation,
-                      .record = sequences.Record(row, at.step) + unit,
-                      .dh_output = gradients_.dh + output,
-                      .dc_output = gradients_.dc + output,
-                      .dh = own(buffers.dh, 0),
-                      .dc = own(buffers.dc, 0),
-                      .da = own(buffers.da, at.place),
-                      .db = own(buffers.db, at.place),
-                      .d_gated_h = own(buffers.d_gated_h, 0),
-                      .gated_h = own(buffers.gated_h, at.place)});
+      at.phase->gradient({.units = units,
+                          .hidden = layer_.hidden,
+                          .activation = layer_.activation,
+                          .record = sequences.Record(row, at.step) + unit,
+                          .dh_output = gradients_.dh + output,
+                          .dc_output = gradients_.dc + output,
+                          .dh = own(buffers.dh, 0),
+                          .dc = own(buffers.dc, 0),
+                          .da = own(buffers.da, at.place),
+                          .db = own(buffers.db, at.place),
+                          .d_gated_h = own(buffers.d_gated_h, 0),
+                          .gated_h = own(buffers.gated_h, at.place)});
     }
   }
 
   void Propagate(const Sequences& sequences, const Pending& at, Index unit, Index units, const Buffers& buffers) const {
-    const bool ends_step = at.phase == &phases_.back();
+    const bool ends_step = at.phase == phases_.begin();
     Team alone;
     Multiply(backend_, alone,
              {.rows = at.rows,
@@ -170,7 +152,7 @@ class Backward {
               .depth = at.phase->gates * layer_.hidden,
               .compute = layer_.compute,
               .a = Operand::ByRows(buffers.db.From(at.place, at.phase->first_gate * layer_.hidden)),
-              .b = recurrent_kernels_[at.phase - phases_.data()].From(0, unit),
+              .b = recurrent_kernels_[at.phase - phases_.begin()].From(0, unit),
               .out = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
               .start = at.phase->start,
               .needed_next = sequences.Records(at.step - 1, units)});
@@ -206,7 +188,7 @@ class Backward {
       });
       for (const Phase& phase : phases_) {
         const Index column = phase.first_gate * hidden;
-        add(&phase == &phases_.back() ? buffers.gathered : buffers.gated_h, hidden, buffers.db.From(0, column),
+        add(&phase == phases_.begin() ? buffers.gathered : buffers.gated_h, hidden, buffers.db.From(0, column),
             phase.gates * hidden, drecurrent_kernel_.Part(part.index).From(0, column));
       }
     }
@@ -250,7 +232,7 @@ class Backward {
   const Recurrent& layer_;
   const RecurrentGradients& gradients_;
   const Index width_;
-  const std::vector<Phase> phases_;
+  const List<Phase> phases_;
   const Batch batch_;
   const Weights kernel_, recurrent_kernels_[2];  // Transposed; the latter for each phase.
   const GradientSum dkernel_, drecurrent_kernel_;

@@ -1,25 +1,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "layers/blocking.h"
-#include "layers/gemm.h"
-#include "layers/sequences.h"
-#include "layers/weights.h"
+#include "gemm/blocking.h"
+#include "gemm/gemm.h"
+#include "gemm/weights.h"
+#include "layers/recurrent/sequences.h"
 
 namespace jax_xsmm {
 namespace {
-
-// A step is one or two phases. Each multiplies a state by some gates' recurrent weights, and then runs a cell kernel.
-struct Phase {
-  Index first_gate, gates;
-  void (*cell)(const CellStep&);
-};
-
-std::vector<Phase> PhasesOf(const Backend& backend, Cell cell) {
-  if (cell == Cell::kGruResetBefore) return {{0, 2, backend.reset_gate.step}, {2, 1, backend.gru_reset_before.step}};
-  const CellKernels& kernels = cell == Cell::kLstm ? backend.lstm : cell == Cell::kGru ? backend.gru : backend.rnn;
-  return {{0, ShapeOf(cell).gates, kernels.step}};
-}
 
 class Forward {
  public:
@@ -27,8 +15,7 @@ class Forward {
       : backend_(backend),
         layer_(layer),
         arrays_(arrays),
-        gates_(ShapeOf(layer.cell).gates),
-        phases_(PhasesOf(backend, layer.cell)),
+        gates_(layer.cell.gates),
         batch_(backend, layer, team.size()),
         kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, gates_},
                 IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))),
@@ -38,8 +25,8 @@ class Forward {
     const Index width = gates_ * layer.hidden;
     if (arrays.bias) std::copy_n(arrays.bias, width, biases_.begin());
     if (arrays.recurrent_bias) std::copy_n(arrays.recurrent_bias, width, biases_.begin() + width);
-    for (Index i = 0; i < layer.hidden && layer.cell == Cell::kLstm; ++i)
-      biases_[layer.hidden + i] += arrays.forget_bias;
+    for (Index i = 0; i < layer.hidden && layer.cell.forget_gate >= 0; ++i)
+      biases_[layer.cell.forget_gate * layer.hidden + i] += arrays.forget_bias;
   }
 
   void Run(Team& team) const {
@@ -78,7 +65,7 @@ class Forward {
         const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
         if (inputs) std::memcpy(x.Row(place).data, own.data, inputs * SizeOf(own.type));
       });
-      Project(team, x, chunk.rows(), inputs, kernel_, {0, gates_, nullptr}, 0, layer_.hidden, a);
+      Project(team, x, chunk.rows(), inputs, kernel_, 0, gates_, 0, layer_.hidden, a);
       for (Index offset = 0; offset < chunk.steps(); ++offset) {
         const Index step = chunk.first_step + offset;
         // Threads still read the old h while others write the new one, so the two take turns.
@@ -96,13 +83,14 @@ class Forward {
     }
     sequences.ZeroPadding(layer_.h, layer_.hidden);
     sequences.ZeroPadding(arrays_.c, layer_.hidden);
+    sequences.ZeroUnusedRecords();
   }
 
-  // out = in @ weights, for a range of units of the phase's gates.
-  void Project(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, const Phase& phase, Index unit,
-               Index units, Matrix out, std::span<const char> needed_next = {}) const {
-    const Index gates_at_once = units == layer_.hidden ? phase.gates : 1;
-    for (Index gate = phase.first_gate; gate < phase.first_gate + phase.gates; gate += gates_at_once) {
+  // out = in @ weights, for a range of units of some gates.
+  void Project(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, Index first_gate, Index gates,
+               Index unit, Index units, Matrix out, std::span<const char> needed_next = {}) const {
+    const Index gates_at_once = units == layer_.hidden ? gates : 1;
+    for (Index gate = first_gate; gate < first_gate + gates; gate += gates_at_once) {
       Multiply(backend_, team,
                {.rows = rows,
                 .columns = (gates_at_once - 1) * weights.gate_stride() + units,
@@ -120,17 +108,18 @@ class Forward {
     for (Index row = 0; row < rows && layer_.resets; ++row) {
       if (sequences.IsCut(row, step)) ZeroState(row, buffers.h, buffers.c, 0, hidden);
     }
-    for (const Phase& phase : phases_) {
-      const Matrix in = &phase == &phases_.front() ? buffers.h : buffers.gated_h;
-      const Matrix out = &phase == &phases_.back() ? buffers.next_h : buffers.gated_h;
+    const List<Phase> phases = layer_.cell.phases;
+    for (const Phase& phase : phases) {
+      const Matrix in = &phase == phases.begin() ? buffers.h : buffers.gated_h;
+      const Matrix out = &phase + 1 == phases.end() ? buffers.next_h : buffers.gated_h;
       ForEachUnitRange(team, layer_, rows, [&](Index unit, Index units) {
         Team alone;
-        Project(alone, in, rows, hidden, recurrent_kernel_, phase, unit, units, buffers.b,
+        Project(alone, in, rows, hidden, recurrent_kernel_, phase.first_gate, phase.gates, unit, units, buffers.b,
                 sequences.Records(step, units));
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index output = sequences.Position(row, step) * hidden + unit;
-          phase.cell({.units = units,
+          phase.step({.units = units,
                       .hidden = hidden,
                       .activation = layer_.activation,
                       .a = own(buffers.a),
@@ -153,7 +142,6 @@ class Forward {
   const Recurrent& layer_;
   const RecurrentForwardArrays& arrays_;
   const Index gates_;
-  const std::vector<Phase> phases_;
   const Batch batch_;
   const Weights kernel_, recurrent_kernel_;
   std::vector<float> biases_;

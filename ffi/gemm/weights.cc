@@ -1,4 +1,4 @@
-#include "layers/weights.h"
+#include "gemm/weights.h"
 
 #include <algorithm>
 #include <cstring>
@@ -16,7 +16,7 @@ Weights::Weights(const Backend& backend, Team& team, const Operand& source, Shap
 Format Weights::FormatFor(const Backend& backend, Type compute, Index rows) {
   if (compute == Type::kF32) return Format::kF32;
   // Few rows wait for the weights to arrive, and can widen them meanwhile.
-  return backend.dot_bf16 || rows <= 4 ? Format::kBf16Pairs : Format::kRoundedF32;
+  return backend.Find(DotKind::kBf16) || rows <= 4 ? Format::kBf16Pairs : Format::kRoundedF32;
 }
 
 void Weights::PackPanels(const Backend& backend, Team& team, Shape shape, Format format) {

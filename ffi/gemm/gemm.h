@@ -1,13 +1,19 @@
-// Batch-reduce GEMM: the one loop nest around the product kernels.
+// Batch-reduce GEMM: the one way to the product kernels.
 #pragma once
 
 #include <span>
 
 #include "base/function_ref.h"
 #include "base/team.h"
-#include "layers/operand.h"
+#include "gemm/operand.h"
 
 namespace jax_xsmm {
+
+// Where a product's operands are not evenly strided. With the depth itself, the batch gives four depth axes.
+struct Gaps {
+  Gap a_rows, out_rows;
+  Gap a_entries[2], b_entries[2];
+};
 
 // A block of finished sums, still in cache: float32, or int32 for integer operands.
 struct SumBlock {
@@ -24,6 +30,7 @@ struct Gemm {
   Start start = Start::kZero;
   FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
   std::span<const char> needed_next = {};      // Fetched into cache meanwhile, if b is in panels.
+  const Gaps* gaps = nullptr;
 };
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);

@@ -1,22 +1,18 @@
-#include "layers/dense.h"
+#include "layers/dense/dense.h"
 
 #include <algorithm>
 
-#include "layers/blocking.h"
-#include "layers/gemm.h"
-#include "layers/gradient_sums.h"
-#include "layers/weights.h"
+#include "gemm/blocking.h"
+#include "gemm/epilogue.h"
+#include "gemm/gradient_sums.h"
+#include "gemm/weights.h"
 
 namespace jax_xsmm {
 
 void DenseForward(const Backend& backend, Team& team, const Dense& dense, const float* bias, Pointer y) {
   const Weights weights(backend, team, dense.kernel, {dense.inputs, dense.outputs});
-  const auto epilogue = [&](SumBlock& block) {
-    if (!bias && dense.activation == Activation::kNone) return;
-    const Matrix kept = Matrix{dense.kept, dense.outputs}.From(block.row, block.column);
-    backend.activate(dense.activation, block.sums, bias ? bias + block.column : nullptr, kept, block.rows,
-                     block.columns);
-  };
+  const EpilogueStep steps[] = {ActivationStep{dense.activation, bias, {dense.kept, dense.outputs}}};
+  const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
   Multiply(backend, team,
            {.rows = dense.rows,
             .columns = dense.outputs,
@@ -26,17 +22,6 @@ void DenseForward(const Backend& backend, Team& team, const Dense& dense, const 
             .b = weights.From(0, 0),
             .out = {y, dense.outputs},
             .epilogue = epilogue});
-}
-
-// Threads take columns, so that each owns its sums.
-void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         double* dbias, Index rows, Index columns) {
-  const Index width = RoundUp(CeilDiv(std::max<Index>(columns, 1), team.size()), kPanel);
-  team.For(CeilDiv(columns, width), [&](Index piece) {
-    const Index column = piece * width;
-    backend.activation_gradient(activation, dy.From(0, column), kept.From(0, column), dz.From(0, column),
-                                dbias ? dbias + column : nullptr, rows, std::min(width, columns - column));
-  });
 }
 
 namespace {

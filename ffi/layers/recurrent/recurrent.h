@@ -2,23 +2,14 @@
 #pragma once
 
 #include "base/team.h"
-#include "layers/operand.h"
+#include "gemm/blocking.h"
+#include "gemm/operand.h"
 
 namespace jax_xsmm {
 
-struct CellShape {
-  Index gates;
-  Index slots;  // Vectors that a step records for the backward pass.
-};
-
-constexpr CellShape ShapeOf(Cell cell) {
-  constexpr CellShape kShapes[] = {{4, 5}, {3, 5}, {3, 4}, {1, 1}};
-  return kShapes[static_cast<int>(cell)];
-}
-
 // Sequences are [rows, steps, ...], or [steps, rows, ...] if time-major. States are float32 [rows, hidden].
 struct Recurrent {
-  Cell cell;
+  const Cell& cell;  // Of the backend that runs the layer.
   Activation activation;
   Type compute;
   bool reverse, time_major;
@@ -31,7 +22,7 @@ struct Recurrent {
   const uint8_t* resets;
   // The forward pass writes these, the record only if it is present, and the backward pass reads them.
   Pointer h;
-  float* record;  // [steps, rows, slots * hidden], in the order that the steps are taken.
+  float* record;  // [steps, rows, slots * hidden], in the order that the steps are taken, and then zeros.
 };
 
 // All but final_h may be absent.
@@ -49,6 +40,11 @@ struct RecurrentGradients {
   Pointer dx, dkernel, drecurrent_kernel, dbias, drecurrent_bias;
   float *dinitial_h, *dinitial_c;
 };
+
+// What one step costs, in multiply-adds: its product, and the cell.
+constexpr double StepWork(const Cell& cell, Index rows, Index hidden) {
+  return ProductWork(rows, cell.gates * hidden, hidden + 48, /*weights_in_cache=*/true);
+}
 
 void RecurrentForward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentForwardArrays& arrays);
 void RecurrentBackward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentGradients& gradients);

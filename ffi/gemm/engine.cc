@@ -1,0 +1,42 @@
+#include "gemm/engine.h"
+
+#include "gemm/blocking.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr Index kFew = 4;  // Rows or columns for which inner products beat tiles.
+
+DotKind KindOfBytes(Type a) { return a == Type::kU8 ? DotKind::kUnsignedBySigned : DotKind::kSignedByUnsigned; }
+
+DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
+  const Operand &a = gemm.a, &b = gemm.b;
+  if (gemm.compute == Type::kS32) return KindOfBytes(a.data.type);
+  const bool bf16 = gemm.compute == Type::kBf16, multiplies_pairs = bf16 && backend.Find(DotKind::kBf16);
+  if (b.in_panels) {
+    return b.data.type == Type::kF32 ? DotKind::kF32 : multiplies_pairs ? DotKind::kBf16 : DotKind::kF32ByBf16;
+  }
+  const bool thin = (gemm.columns <= kFew && a.depth_stride == 1) || (gemm.rows <= kFew && b.depth_stride == 1);
+  if (thin && gemm.depth >= 32 && !b.compressed) return bf16 ? DotKind::kInnerBf16 : DotKind::kInnerF32;
+  if (gemm.rows <= kStreamingRows && b.data.type == Type::kBf16 && b.outer_stride == 1) return DotKind::kF32ByPlainBf16;
+  return multiplies_pairs ? DotKind::kBf16 : DotKind::kF32;
+}
+
+}  // namespace
+
+int ShiftOfB(const Backend& backend, Type a, Type b) {
+  return backend.Find(KindOfBytes(a))->b != Format::kBytes || a != b ? 0 : b == Type::kS8 ? 128 : -128;
+}
+
+Engine ChooseEngine(const Backend& backend, const Gemm& gemm) {
+  const DotKernel& kernel = *backend.Find(ChooseKind(backend, gemm));
+  if (gemm.compute == Type::kS32) {
+    return {kernel, kernel.a, ShiftOfB(backend, gemm.a.data.type, gemm.b.data.type) ? Format::kFlippedBytes : kernel.b};
+  }
+  const auto rounded = [&](Format format) {
+    return format == Format::kF32 && gemm.compute == Type::kBf16 ? Format::kRoundedF32 : format;
+  };
+  return {kernel, rounded(kernel.a), rounded(kernel.b)};
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,19 @@
+// The choice of a kernel for a product.
+#pragma once
+
+#include "gemm/gemm.h"
+
+namespace jax_xsmm {
+
+// A kernel and the formats that it is given.
+struct Engine {
+  const DotKernel& kernel;
+  Format a, b;
+
+  bool IsInner() const { return kernel.kind == DotKind::kInnerF32 || kernel.kind == DotKind::kInnerBf16; }
+  bool ReadsPlainB() const { return kernel.kind == DotKind::kF32ByPlainBf16; }
+};
+
+Engine ChooseEngine(const Backend& backend, const Gemm& gemm);
+
+}  // namespace jax_xsmm

@@ -1,0 +1,60 @@
+// The GRU, with gates r, z and n, and its reset after the recurrent product or before it.
+#pragma once
+
+#include "kernels/cells/units.h"
+
+namespace jax_xsmm {
+namespace {
+
+template <bool kResetAfter>
+struct Gru {
+  template <class Units>
+  static void Step(const Units& u) {
+    const Vec r = Sigmoid(u.A(0) + u.BiasedB(0)), z = Sigmoid(u.A(1) + u.BiasedB(1)), b_n = u.BiasedB(2);
+    const Vec n = Tanh(kResetAfter ? Fma(r, b_n, u.A(2)) : u.A(2) + b_n), h = u.Get(u.step.h);
+    kResetAfter ? u.Record(r, z, n, h, b_n) : u.Record(r, z, n, h);
+    u.Set(u.step.next_h, u.step.h_output, Fma(z, h, (1 - z) * n));
+  }
+
+  template <class Units>
+  static void Gradient(const Units& u) {
+    const Vec r = u.Recorded(0), z = u.Recorded(1), n = u.Recorded(2), h = u.Recorded(3);
+    const Vec dh = u.Incoming(u.step.dh, u.step.dh_output);
+    const Vec dz = SigmoidBackward(dh * (h - n), z), dn = TanhBackward(dh * (1 - z), n);
+    u.Set(u.step.dh, dh * z);
+    u.Set(u.step.da + u.step.hidden, dz, dn);
+    if constexpr (kResetAfter) {
+      const Vec dr = SigmoidBackward(dn * u.Recorded(4), r);
+      u.Set(u.step.da, dr);
+      u.Set(u.step.db, dr, dz, dn * r);
+    }
+  }
+};
+
+// With the reset before the product, r * h is needed in full before the candidate gate can start.
+struct ResetGate {
+  template <class Units>
+  static void Step(const Units& u) {
+    u.Set(u.step.next_h, {}, Sigmoid(u.A(0) + u.BiasedB(0)) * u.Get(u.step.h));
+  }
+
+  template <class Units>
+  static void Gradient(const Units& u) {
+    const Vec r = u.Recorded(0), h = u.Recorded(3), d_gated_h = u.Get(u.step.d_gated_h);
+    u.Set(u.step.da, SigmoidBackward(d_gated_h * h, r));
+    u.Set(u.step.dh, Fma(d_gated_h, r, u.Get(u.step.dh)));
+    u.Set(u.step.gated_h, r * h);
+  }
+};
+
+constexpr Phase kGruPhases[] = {PhaseOf<Gru<true>>(0, 3, Start::kResume)};
+constexpr Cell kGru = {
+    .name = "gru", .gates = 3, .slots = 5, .phases = kGruPhases, .has_recurrent_bias = true, .writes_db = true};
+
+constexpr Phase kGruResetBeforePhases[] = {PhaseOf<ResetGate>(0, 2, Start::kResume),
+                                           PhaseOf<Gru<false>>(2, 1, Start::kZero)};
+constexpr Cell kGruResetBefore = {
+    .name = "gru_reset_before", .gates = 3, .slots = 4, .phases = kGruResetBeforePhases, .has_recurrent_bias = true};
+
+}  // namespace
+}  // namespace jax_xsmm

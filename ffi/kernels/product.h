@@ -1,0 +1,90 @@
+// What a product kernel is given, and how it describes itself.
+#pragma once
+
+#include "base/cpu.h"
+#include "base/types.h"
+
+namespace jax_xsmm {
+
+// Products read their operands as 32-bit words, each holding one or more neighbours along the depth.
+enum class Format {
+  kF32,
+  kRoundedF32,  // float32 that holds a bfloat16 value.
+  kBf16Pairs,
+  kS16Pairs,
+  kBytes,
+  kFlippedBytes,  // The other signedness: int8 plus 128, or uint8 minus 128.
+};
+
+[[gnu::always_inline]] constexpr Index ElementsPerWord(Format format) {
+  return format >= Format::kBytes ? 4 : format >= Format::kBf16Pairs ? 2 : 1;
+}
+
+// A packed right operand is a row of panels, each [depth in words][kPanel] and contiguous.
+constexpr Index kPanel = 16, kWordBytes = 4, kPanelRowBytes = kPanel * kWordBytes;
+
+// Converts an [outer, depth] block to words. One of the two source strides is 1. Depth is padded with zeros to a whole
+// word, and in rows up to kPanel words more may be written.
+struct Pack {
+  Pointer from;
+  Index outer, depth, outer_stride, depth_stride;
+  Format format;
+  bool to_panels;  // Else to one row of words for each outer index.
+  char* to;
+  Index to_stride;  // Bytes between panels or rows.
+};
+
+enum class Start {
+  kZero,    // c = sum.
+  kResume,  // The sum goes on from c, so cutting the depth into blocks changes no bit.
+  kAdd,     // c += sum, which loses less to rounding when there are many blocks.
+};
+
+// Memory that will be needed next. Each tile of a product fetches one piece, a cache line for each word of its depth.
+struct Ahead {
+  const char* first = nullptr;
+  Index pieces = 0, stride = 0;
+};
+
+// c[rows, columns] = sum over i < batch of a_i[rows, words] * b_i[words, columns]. Strides are in bytes.
+struct Dot {
+  Index rows, columns, words, batch;
+  const char* a;
+  Index a_row, a_batch;
+  const char* b;
+  Index b_word, b_panel, b_batch;  // For inner products b is laid out like a, and b_panel is its row stride.
+  char* c;
+  Index c_row;
+  Start start;
+  Ahead ahead;
+};
+
+// What is multiplied. The inner products are for operands that both run along the depth.
+enum class DotKind {
+  kF32,
+  kF32ByBf16,
+  kF32ByPlainBf16,
+  kBf16,
+  kUnsignedBySigned,
+  kSignedByUnsigned,
+  kInnerF32,
+  kInnerBf16,
+  kCount,
+};
+
+// The sums that a kernel holds in registers.
+struct TileSize {
+  Index rows, columns;
+};
+
+struct DotKernel {
+  DotKind kind;
+  Format a, b;
+  TileSize tile;
+  Features needs;
+  void (*run)(const Dot&);
+  // Smaller blocks go to the kernel that this one replaced, which must read the same formats.
+  Index least_rows = 0, least_words = 0;
+};
+
+}  // namespace jax_xsmm

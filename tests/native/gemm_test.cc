@@ -1,0 +1,150 @@
+// What the GEMM core offers beyond the layers' present use of it.
+#include "gemm/gemm.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gemm/epilogue.h"
+#include "harness.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr double kTolerance = 2e-5;
+
+// A strided, dilated convolution of one volume's first plane of outputs, which fill every other row of a wider image.
+// Its rows are pixels, and its batch the places in the window.
+void CheckConvolution(const Scope& scope, Random& random) {
+  const Index window[] = {random.Pick({1, 2}), random.Pick({1, 3}), random.Pick({1, 2, 3})};
+  const Index stride = random.Pick({1, 2}), dilation = random.Pick({1, 2});
+  const Index places = window[0] * window[1] * window[2];
+  const auto [height, width, channels, outputs] = random.Sizes<4>(scope.work / 20 / places + 100);
+  if (width == 0) return;
+  const Index line = (width * stride + window[2] * dilation) * channels;
+  const Index plane = (height * stride + window[1] * dilation) * line, out_line = (2 * width + 1) * outputs;
+  const Type compute = random.FloatType();
+  const Array x = random.Floats(window[0] * plane, random.FloatType());
+  // The kernel has one unused place after each row of the window.
+  const Index place = channels * outputs, kernel_line = (window[2] + 1) * place;
+  const Array kernel =
+      random.Floats(window[0] * window[1] * kernel_line, random.FloatType(), 1 / std::sqrt(places * channels + 1));
+  const Array bias = random.Floats(outputs), before = random.Floats(height * out_line, random.FloatType());
+
+  Values expected = before.values;
+  const Values seen_x = Rounded(x.values, compute), seen_kernel = Rounded(kernel.values, compute);
+  for (Index pixel = 0; pixel < height * width; ++pixel) {
+    const Index row = pixel / width, column = pixel % width;
+    double* const own = expected.data() + row * out_line + column * outputs;
+    std::copy_n(bias.values.begin(), outputs, own);
+    for (Index entry = 0; entry < places; ++entry) {
+      const Index d = entry / window[2] / window[1], h = entry / window[2] % window[1], w = entry % window[2];
+      const Index from = d * plane + (row * stride + h * dilation) * line + (column * stride + w * dilation) * channels;
+      const Index weights = (d * window[1] + h) * kernel_line + w * place;
+      for (Index i = 0; i < place; ++i) own[i % outputs] += seen_x[from + i / outputs] * seen_kernel[weights + i];
+    }
+  }
+
+  const Gaps gaps{.a_rows = {width, stride * (line - width * channels)},
+                  .out_rows = {width, out_line - width * outputs},
+                  .a_entries = {{window[2], dilation * (line - window[2] * channels)},
+                                {window[2] * window[1], plane - window[1] * dilation * line}},
+                  .b_entries = {{window[2], place}, {}}};
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    const Pointer out = memory.Writable(before);
+    const EpilogueStep steps[] = {ActivationStep{Activation::kNone, memory.Input(bias).as<float>()}};
+    const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
+    Multiply(backend, team,
+             {.rows = height * width,
+              .columns = outputs,
+              .depth = channels,
+              .batch = places,
+              .compute = compute,
+              .a = {memory.Input(x), stride * channels, 1, dilation * channels},
+              .b = {memory.Input(kernel), 1, outputs, place},
+              .out = {out, outputs},
+              .epilogue = epilogue,
+              .gaps = &gaps});
+    ExpectClose("out", out, expected, kTolerance);
+  });
+}
+
+// A left operand that runs along its rows, with few columns, an epilogue and an output with a wider stride.
+void CheckThinProduct(const Scope& scope, Random& random) {
+  const Index columns = 1 + random.Below(12), rows = columns + 1 + random.Below(70);
+  const Index depth = 8 * columns + random.Below(30), stride = columns + random.Below(3);
+  const Start start = random.Pick({Start::kZero, Start::kAdd});
+  const Array a = random.Floats(depth * rows), b = random.Floats(depth * columns, Type::kF32, 0.1);
+  const Array before = random.Floats(rows * stride);
+  const Values sums = MatrixProduct(a.values, b.values, rows, depth, columns, Transpose::kLeft);
+  Values expected = before.values;
+  for (Index i = 0; i < rows * columns; ++i) {
+    double& own = expected[i / columns * stride + i % columns];
+    own = std::tanh(sums[i] + (start == Start::kAdd ? own : 0));
+  }
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    const Pointer out = memory.Writable(before);
+    const EpilogueStep steps[] = {ActivationStep{kTanh}};
+    const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
+    Multiply(backend, team,
+             {rows,
+              columns,
+              depth,
+              1,
+              Type::kF32,
+              Operand::ByColumns({memory.Input(a), rows}),
+              Operand::ByColumns({memory.Input(b), columns}),
+              {out, stride},
+              start,
+              epilogue});
+    ExpectClose("out", out, expected, kTolerance);
+  });
+}
+
+// Every vector width must pack bytes, for the day that it gets an instruction that multiplies them.
+void CheckPackedBytes(const Scope& scope, Random& random) {
+  const auto [outer, depth] = random.Sizes<2>(1e4);
+  const bool along = random.Coin(), to_panels = random.Coin(), flips = random.Coin();
+  const Array from = random.Bytes(outer * depth, Type::kU8);
+  const Index words = CeilDiv(depth, 4), stride = to_panels ? words * kPanelRowBytes : (words + kPanel) * kWordBytes;
+  ForEachRun(scope, [&](const Backend& backend, Team&, Memory& memory) {
+    const Pointer to = memory.Output((to_panels ? CeilDiv(outer, kPanel) : outer) * stride, Type::kU8);
+    backend.pack({memory.Input(from), outer, depth, along ? depth : 1, along ? 1 : outer,
+                  flips ? Format::kFlippedBytes : Format::kBytes, to_panels, to.as<char>(), stride});
+    for (Index i = 0; i < outer * depth; ++i) {
+      const Index o = along ? i / depth : i % outer, k = along ? i % depth : i / outer;
+      const Index in_panel = o / kPanel * stride + k / 4 * kPanelRowBytes + o % kPanel * kWordBytes + k % 4;
+      Expect(Read(to, to_panels ? in_panel : o * stride + k) == (int(from[i]) ^ flips * 0x80), "a byte is misplaced");
+    }
+  });
+}
+
+// What one block of a product fetches is what the next one reads, from one entry of the batch to the next too.
+void CheckPrefetch(const Scope& scope) {
+  static std::vector<Dot> dots;
+  Backend backend = *scope.backends.back();
+  DotKernel spy = *backend.Find(DotKind::kF32);
+  spy.run = [](const Dot& dot) { dots.push_back(dot); };
+  backend.Add(spy);
+  const Index depth = 2048, columns = 1024, batch = 3;
+  std::vector<float> a(batch * depth), b(batch * depth * columns), out(columns);
+  Operand panels = Operand::Panels({b.data()}, depth * kPanel);
+  panels.batch_stride = depth * columns;
+  Team alone;
+  dots.clear();
+  Multiply(backend, alone, {1, columns, depth, batch, Type::kF32, {{a.data()}, 0, 1, depth}, panels, {{out.data()}}});
+  Expect(Index(dots.size()) > batch, "the product was not cut into blocks");
+  for (size_t i = 1; i < dots.size(); ++i) Expect(dots[i - 1].ahead.first == dots[i].b, "the wrong block is fetched");
+}
+
+}  // namespace
+
+void TestGemm(const Scope& scope) {
+  ForEachCase(scope, [&](Random& random) {
+    CheckConvolution(scope, random);
+    CheckThinProduct(scope, random);
+    CheckPackedBytes(scope, random);
+  });
+  CheckPrefetch(scope);
+}
+
+}  // namespace jax_xsmm

@@ -8,15 +8,16 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jax_xsmm._version import __version__
 
 # isort: split
-from jax_xsmm import reference
-from jax_xsmm._batch_norm import batch_norm, batch_statistics
-from jax_xsmm._brgemm import brgemm
-from jax_xsmm._dense import dense
-from jax_xsmm._explain import explain
-from jax_xsmm._kernel_layouts import CompressedKernel, PackedKernel, compress, pack, unpack
-from jax_xsmm._machine import cpu_info, export_checks
-from jax_xsmm._recurrent import gru, lstm, rnn
-from jax_xsmm._statistics import Statistics, merge_statistics
+from jax_xsmm import _pickles, reference  # noqa: F401
+from jax_xsmm._core.machine import cpu_info, export_checks
+from jax_xsmm._core.public import publish
+from jax_xsmm._ops.batch_norm.native import batch_norm, batch_statistics
+from jax_xsmm._ops.batch_norm.statistics import Statistics, merge_statistics
+from jax_xsmm._ops.brgemm.native import brgemm
+from jax_xsmm._ops.dense.native import dense
+from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compress, pack, unpack
+from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
+from jax_xsmm._rewrite.explain import explain
 
 __all__ = [
     "CompressedKernel",
@@ -39,3 +40,5 @@ __all__ = [
     "rnn",
     "unpack",
 ]
+
+publish(__name__)

@@ -1,6 +1,9 @@
 """Imports run one way, and every public name is documented."""
 
 import ast
+import inspect
+import pickle
+import pydoc
 import re
 from pathlib import Path
 
@@ -14,17 +17,16 @@ ROOT = Path(__file__).parents[2]
 
 # A file may use its own level and those below it. docs/architecture.md has the same order.
 PYTHON_LEVELS = [
-    {"linen", "nnx"},
-    {"_flax_recurrent"},
+    {"__init__", "__main__", "_pickles", "linen", "nnx", "reference"},
     {"_flax"},
-    {"_dense", "_batch_norm", "_recurrent", "_brgemm"},
-    {"_explain", "_kernel_operands"},
-    {"reference"},
-    {"_primitive", "_native_call"},
-    {"_kernel_layouts", "_statistics"},
-    {"_arguments", "_activations", "_sharding", "_machine", "_version", "_extension"},
+    {"_rewrite"},
+    {"_ops"},
+    {"_core"},
+    {"_version", "_extension"},
 ]
-NATIVE_LEVELS = [{"module"}, {"xla"}, {"layers"}, {"kernels"}, {"base"}]
+NATIVE_LEVELS = [{"module"}, {"xla"}, {"layers"}, {"gemm"}, {"kernels"}, {"base"}]
+# Within an operation, so that `jx.reference` cannot come to depend on a kernel.
+OPERATION_LEVELS = [{"native", "tangents"}, {"equations"}, {"spec"}]
 
 
 def sources(folder, *suffixes):
@@ -50,7 +52,29 @@ def test_python_imports_run_one_way_and_use_only_public_jax():
     uses = {(user, name) for user, text in sources("jax_xsmm", ".py") for name in imported(text)}
     assert not {name for _, name in uses if name.startswith("jax._")}
     inner = {(user, name.split(".")[1]) for user, name in uses if name.startswith("jax_xsmm.")}
-    assert_downwards({(user, used) for user, used in inner if not user.startswith("__")}, PYTHON_LEVELS)
+    assert_downwards(inner, PYTHON_LEVELS)
+
+
+def test_specs_and_equations_do_not_use_native_forms():
+    names = set().union(*OPERATION_LEVELS)
+    files = [path for path in (ROOT / "jax_xsmm" / "_ops").rglob("*.py") if path.stem in names]
+    uses = {(path.stem, part) for path in files for name in imported(path.read_text()) for part in name.split(".")[3:4]}
+    assert_downwards({(user, used) for user, used in uses if used in names}, OPERATION_LEVELS)
+
+
+@pytest.mark.parametrize("folder", ["jax_xsmm/_core", "ffi/gemm", "ffi/base"])
+def test_the_core_knows_no_operation(folder):
+    names = r"\b(dense|batch_?norm|lstm|gru)\b"
+    assert not [name for name, text in sources(folder, ".py", ".cc", ".h") if re.search(names, text, re.IGNORECASE)]
+
+
+@pytest.mark.parametrize("name", sorted(set(jx.reference.__all__) - {"merge_statistics"}))
+def test_an_operation_and_its_reference_show_the_same_real_arguments(name):
+    native, reference = getattr(jx, name), getattr(jx.reference, name)
+    assert inspect.signature(native) == inspect.signature(reference)
+    assert next(iter(inspect.signature(native).parameters)) in ("x", "a")
+    assert "evaluate" not in pydoc.render_doc(native)
+    assert [pickle.loads(pickle.dumps(one)) for one in (native, reference)] == [native, reference]
 
 
 def test_native_includes_run_one_way_and_only_kernels_see_intrinsics():

@@ -71,7 +71,7 @@ def test_derivatives():
     assert listed(gradient, X, KERNEL) == [("dense", True), ("dense backward", True)]
     assert listed(gradient, X.astype(jnp.float16), KERNEL.astype(jnp.float16)) == [("dense", False)]
     tangent = listed(lambda x: jax.jvp(lambda x: jx.dense(x, KERNEL), (x,), (x,)), X)
-    assert tangent == [("dense", True), ("dense tangent", False)]
+    assert tangent == [("dense", True), ("dense tangent", True)]
 
 
 def test_it_runs_nothing_and_takes_any_arguments():

@@ -1,0 +1,122 @@
+"""What an operation tells the core about itself."""
+
+import abc
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_xsmm._core.arguments import Arrays
+from jax_xsmm._core.native_call import Buffer, NativeCall, Specs
+
+Names = tuple[str, ...]
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    FLAGS = enum.auto()  # An input that has no derivative.
+    RESULT = enum.auto()
+    SAVED = enum.auto()  # Written by the forward pass only for the sake of derivatives.
+    INTERNAL = enum.auto()  # Passed only between the native calls of one pass.
+
+
+class Operand(NamedTuple):
+    """One of an operation's arrays. Its gradient or tangent goes by the name that `derivative` gives."""
+
+    name: str
+    role: Role
+    row_axis: int | None = None  # Rows are independent examples, of which there may as well be more.
+    reused_by: str | None = None  # A result that may be written over it.
+
+
+def derivative(name: str) -> str:
+    return f"d{name}"
+
+
+def operands_of(role: Role, *names: str, row_axis: int | None = None) -> list[Operand]:
+    return [Operand(name, role, row_axis) for name in names]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation(abc.ABC):
+    """A function from named arrays to named arrays. Its options are the fields of a frozen dataclass.
+
+    In `forward` and `backward` every array starts with the call's group axes. Nothing else sees them.
+    """
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def declare(self) -> Iterable[Operand]: ...
+
+    @abc.abstractmethod
+    def shapes(self, operands: Specs) -> Specs:
+        """Of the results, and of all that can be saved."""
+
+    @abc.abstractmethod
+    def equations(self, operands: Arrays, outputs: Names) -> Arrays:
+        """At least these outputs, in plain JAX and other operations. What is saved is what `forward` would save."""
+
+    @abc.abstractmethod
+    def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays: ...
+
+    def saves(self, moving: Names) -> Names:
+        """The outputs that derivatives in these operands read."""
+        return ()
+
+    def forgets(self) -> Mapping[str, str]:
+        """The operands that derivatives do not read, each with one that they do and that has its shape and type."""
+        return {}
+
+    def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
+        """The tangents of these outputs, bar those that are 0, from those of some operands.
+
+        It may use other operations. It is differentiated in turn, so it must be a true function of all that it reads.
+        """
+        operands = {name: array for name, array in kept.items() if self.operands[name].role in INPUTS}
+        point = {name: operands[name] for name in moving}
+        return jax.jvp(lambda point: self.equations(operands | point, outputs), [point], [moving])[1]
+
+    def gradients(self, kept: Arrays, cotangents: Arrays, wanted: Names) -> Arrays:
+        """The transpose of `tangents`."""
+
+        def push(moving: Arrays) -> Arrays:
+            pushed = self.tangents(kept, moving, tuple(cotangents))
+            return {name: pushed.get(name, jnp.zeros_like(array)) for name, array in cotangents.items()}
+
+        like = {name: kept[self.forgets().get(name, name)] for name in wanted}
+        return jax.linear_transpose(push, like)(cotangents)[0]
+
+    def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
+        """The wanted gradients from what was kept and the results' cotangents, all named by `derivative`.
+
+        An operation that leaves this out has `gradients` as its backward pass.
+        """
+        raise NotImplementedError
+
+    def mixes_rows(self) -> bool:
+        """Whether one row's results depend on the other rows."""
+        return False
+
+    def is_linear_in(self, names: set[str]) -> bool:
+        """Whether it may be transposed in these operands together."""
+        return False
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Operand]:
+        return {operand.name: operand for operand in self.declare()}
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, Buffer]:
+        """Each operand, and the derivative of each."""
+        own = {name: Buffer(one.row_axis, one.reused_by) for name, one in self.operands.items()}
+        return {derivative(name): Buffer(one.row_axis) for name, one in own.items()} | own
+
+
+INPUTS = (Role.INPUT, Role.FLAGS)

@@ -1,0 +1,74 @@
+"""What the linen and nnx layers have in common: when the kernels can stand in for Flax, and how."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_xsmm._core import activations, arguments
+from jax_xsmm._core.activations import Activation
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
+from jax_xsmm._core.fallback import falling_back
+from jax_xsmm._ops.dense.native import dense
+
+
+def first_reason(reasons: dict[str, Any]) -> str | None:
+    """The first reason that holds for leaving a layer to Flax."""
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def on_flax(module: Any, reason: str, inputs: Any, stock: Callable[[], Any]) -> Any:
+    return falling_back(type(module).__name__, f"stock Flax, as {reason}", inputs, stock)
+
+
+def check_keywords(stock: Callable[..., Any], keywords: dict[str, Any]) -> None:
+    """Rejects what Flax's own call would, for a call that passes Flax's keywords through."""
+    inspect.signature(stock).bind_partial(**keywords)
+
+
+def promoted(dtype: Any, *operands: Any) -> np.dtype:
+    """Flax's compute type, for arrays or types that may be None."""
+    common = jnp.result_type(*(one for one in operands if one is not None)) if dtype is None else dtype
+    result = jax.dtypes.canonicalize_dtype(common)
+    return result if dtype is not None or jnp.issubdtype(result, jnp.inexact) else FLOAT32
+
+
+def type_reasons(types: Iterable[np.dtype], *inputs: Any) -> dict[str, bool]:
+    complex_input = any(jnp.iscomplexobj(one) for one in inputs)
+    return {f"the kernels have no {one}": one not in NATIVE_FLOATS for one in types} | {
+        "its input is complex": complex_input
+    }
+
+
+def is_algorithm(precision: Any) -> bool:
+    """XLA's CPU backend ignores a plain precision, but not a dot algorithm."""
+    named = isinstance(precision, str) and precision in jax.lax.DotAlgorithmPreset.__members__
+    if named or isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return True
+    jax.tree.map(jax.lax.Precision, precision)  # Rejects a misspelt name, as Flax's product would.
+    return False
+
+
+def fused(activation: Activation) -> tuple[str | None, Callable[[jax.Array], jax.Array]]:
+    """The activation for the kernels to apply, and what remains to do: any other function is applied after them."""
+    if callable(activation) and not any(activation is getattr(jax.nn, str(name)) for name in activations.NAMES[1:]):
+        return None, activation
+    return activations.name_of(activation), lambda y: y
+
+
+def finish(y: jax.Array, activation: Activation, residual: jax.Array | None = None) -> jax.Array:
+    """The additions to Flax's layers, on top of a result of Flax's own."""
+    name, remainder = fused(activation)
+    if residual is not None:
+        y = (y + arguments.array("residual", residual, y.shape)).astype(y.dtype)
+    return remainder(activations.activate(name, y))
+
+
+def dense_layer(
+    x: Any, kernel: Any, bias: Any, activation: Activation, dtype: np.dtype, out_dtype: np.dtype
+) -> jax.Array:
+    name, remainder = fused(activation)
+    return remainder(dense(x, kernel, bias, activation=name, dtype=dtype, out_dtype=out_dtype))

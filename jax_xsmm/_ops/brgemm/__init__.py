@@ -1,0 +1,1 @@
+"""Batch-reduce GEMM, for users' own fused layers."""

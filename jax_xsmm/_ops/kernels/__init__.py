@@ -1,0 +1,1 @@
+"""Kernels stored in the layouts that the native code reads."""

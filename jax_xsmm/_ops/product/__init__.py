@@ -1,0 +1,1 @@
+"""The plain matrix product, which derivative rules are written with."""

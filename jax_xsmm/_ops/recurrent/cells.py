@@ -1,0 +1,115 @@
+"""The cells' equations. What else there is to know of a cell, its native descriptor says."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid
+
+from jax_xsmm import _extension
+from jax_xsmm._core import activations
+from jax_xsmm._core.activations import push
+from jax_xsmm._core.arguments import Arrays
+
+Gates = Sequence[jax.Array]
+Recur = Callable[[jax.Array, int], Gates]  # A state times the recurrent weights of a phase's gates, plus their bias.
+Step = tuple[Arrays, Gates]  # The new states, and what is recorded.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell(abc.ABC):
+    kind: ClassVar[str]
+    code: ClassVar[int]
+    gates: ClassVar[int]
+    slots: ClassVar[int]  # Vectors that a step records.
+    phases: ClassVar[tuple[tuple[int, int], ...]]  # The first gate of each, and their number.
+    has_c: ClassVar[bool]
+
+    activation: str | None = None
+    forget_bias: float = 0.0
+    return_cells: bool = False
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.code = [name for name, *_ in _extension.cells()].index(kind)
+        cls.kind, cls.gates, cls.slots, cls.phases, cls.has_c = _extension.cells()[cls.code]
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return ("c", "h") if self.has_c else ("h",)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("c", "h") if self.return_cells else ("h",)
+
+    @abc.abstractmethod
+    def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
+        """`a` is the input's share of each gate."""
+
+    @abc.abstractmethod
+    def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        """The tangents of all that `step` gives. Here `recur` takes and gives tangents too."""
+
+    def multiplied(self, recorded: Gates, h: jax.Array) -> Gates:
+        """What each phase gave to `recur`."""
+        return [h]
+
+
+class Lstm(Cell, kind="lstm"):
+    def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
+        i, f, g, o = map(jnp.add, a, recur(state["h"], 0))
+        i, f, g, o = sigmoid(i), sigmoid(f + self.forget_bias), jnp.tanh(g), sigmoid(o)
+        c = f * state["c"] + i * g
+        return {"c": c, "h": o * jnp.tanh(c)}, (i, f, g, o, state["c"])
+
+    def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        i, f, g, o, old_c = recorded
+        dz = map(jnp.add, da, recur(dstate["h"], 0))
+        di, df, dg, do = map(push, ("sigmoid", "sigmoid", "tanh", "sigmoid"), recorded, dz)
+        tanh_c, dc = jnp.tanh(f * old_c + i * g), df * old_c + f * dstate["c"] + di * g + i * dg
+        return {"c": dc, "h": do * tanh_c + o * push("tanh", tanh_c, dc)}, (di, df, dg, do, dstate["c"])
+
+
+class Gru(Cell, kind="gru"):
+    def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
+        h, b = state["h"], recur(state["h"], 0)
+        r, z = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
+        n = jnp.tanh(a[2] + r * b[2])
+        return {"h": (1 - z) * n + z * h}, (r, z, n, h, b[2])
+
+    def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        (r, z, n, h, b_n), dh, db = recorded, dstate["h"], recur(dstate["h"], 0)
+        dr, dz = push("sigmoid", r, da[0] + db[0]), push("sigmoid", z, da[1] + db[1])
+        dn = push("tanh", n, da[2] + dr * b_n + r * db[2])
+        return {"h": (1 - z) * dn + dz * (h - n) + z * dh}, (dr, dz, dn, dh, db[2])
+
+
+class GruResetBefore(Cell, kind="gru_reset_before"):
+    def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
+        h, b = state["h"], recur(state["h"], 0)
+        r, z = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
+        n = jnp.tanh(a[2] + recur(r * h, 1)[0])
+        return {"h": (1 - z) * n + z * h}, (r, z, n, h)
+
+    def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        (r, z, n, h), dh, db = recorded, dstate["h"], recur(dstate["h"], 0)
+        dr, dz = push("sigmoid", r, da[0] + db[0]), push("sigmoid", z, da[1] + db[1])
+        dn = push("tanh", n, da[2] + recur(dr * h + r * dh, 1)[0])
+        return {"h": (1 - z) * dn + dz * (h - n) + z * dh}, (dr, dz, dn, dh)
+
+    def multiplied(self, recorded: Gates, h: jax.Array) -> Gates:
+        return [h, recorded[0] * recorded[3]]
+
+
+class Rnn(Cell, kind="rnn"):
+    def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
+        z = a[0] + recur(state["h"], 0)[0]
+        h = activations.activate(self.activation, z)
+        return {"h": h}, [z if activations.KEEPS_INPUT[self.activation] else h]
+
+    def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        dz = da[0] + recur(dstate["h"], 0)[0]
+        dh = push(self.activation, recorded[0], dz)
+        return {"h": dh}, [dz if activations.KEEPS_INPUT[self.activation] else dh]

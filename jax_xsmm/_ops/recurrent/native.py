@@ -1,0 +1,131 @@
+"""The layers as an operation: one native call each way."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jax_xsmm._core import activations
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only, present
+from jax_xsmm._core.fallback import on_reference
+from jax_xsmm._core.native_call import NativeCall, Spec, Specs
+from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
+from jax_xsmm._core.passes import apply
+from jax_xsmm._core.public import public_function
+from jax_xsmm._ops.kernels.operands import KernelOperand
+from jax_xsmm._ops.product import native as product
+from jax_xsmm._ops.recurrent import equations, spec
+from jax_xsmm._ops.recurrent.cells import Cell
+from jax_xsmm._ops.recurrent.tangents import tangents
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(Operation):
+    cell: Cell
+    kernels: tuple[KernelOperand, KernelOperand]
+    reverse: bool
+    time_major: bool
+    compute: np.dtype
+    out_dtype: np.dtype
+
+    @property
+    def name(self) -> str:
+        return self.cell.kind
+
+    def declare(self) -> list[Operand]:
+        rows = int(self.time_major)
+        return [
+            Operand("x", Role.INPUT, rows),
+            *(operand for kernel in self.kernels for operand in kernel.declare()),
+            *operands_of(Role.INPUT, "bias", "recurrent_bias"),
+            *(Operand(f"initial_{name}", Role.INPUT, row_axis=0, reused_by=f"final_{name}") for name in ("c", "h")),
+            Operand("lengths", Role.FLAGS, row_axis=0),
+            Operand("resets", Role.FLAGS, rows),
+            *operands_of(Role.RESULT, "c", "h", row_axis=rows),
+            *operands_of(Role.RESULT, "final_c", "final_h", row_axis=0),
+            Operand("record", Role.SAVED, row_axis=1),  # In the order that the steps are taken.
+        ]
+
+    def shapes(self, operands: Specs) -> Specs:
+        hidden, sequence = self.kernels[1].shape[0], operands["x"].shape[:2]
+        steps, rows = sequence if self.time_major else sequence[::-1]
+        return (
+            dict.fromkeys(self.cell.outputs, Spec((*sequence, hidden), self.out_dtype))
+            | {f"final_{name}": Spec((rows, hidden), FLOAT32) for name in self.cell.states}
+            | {"record": Spec((steps, rows, self.cell.slots * hidden), FLOAT32)}
+        )
+
+    def saves(self, moving: Names) -> Names:
+        return "h", "record"
+
+    def _layer(self, arrays: Arrays) -> spec.Layer:
+        kernel, recurrent_kernel = (kernel.plain(arrays) for kernel in self.kernels)
+        options = self.reverse, self.time_major, self.compute, self.out_dtype
+        return spec.Layer(kernel, recurrent_kernel, arrays, self.cell, *options)
+
+    def equations(self, operands: Arrays, outputs: Names) -> Arrays:
+        return equations.run(self._layer(operands), product.multiply, "record" in outputs)
+
+    def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
+        moving = moving | present(**{kernel.name: kernel.tangent(moving) for kernel in self.kernels})
+        return tangents(self._layer(kept), kept["h"], kept["record"], moving, "record" in outputs)
+
+    @property
+    def _attributes(self) -> dict[str, int]:
+        return {
+            "cell": self.cell.code,
+            "activation": activations.NAMES.index(self.cell.activation),
+            "compute": NATIVE_FLOATS.index(self.compute),
+            "reverse": self.reverse,
+            "time_major": self.time_major,
+        }
+
+    def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        return call("recurrent_forward", operands, outputs, forget_bias=self.cell.forget_bias, **self._attributes)
+
+    def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
+        operands = only(
+            arrays, "x", "h", "record", "initial_h", "lengths", "resets", "dh", "dc", "dfinal_h", "dfinal_c"
+        )
+        results = wanted
+        for kernel in self.kernels:
+            operands, results = operands | kernel.for_backward(arrays), kernel.plain_specs(results)
+        gradients = call("recurrent_backward", operands, results, **self._attributes)
+        for kernel in self.kernels:
+            gradients = kernel.encode_gradient(gradients, wanted)
+        return gradients
+
+
+def evaluate(layer: spec.Layer) -> Arrays:
+    if layer.compute not in NATIVE_FLOATS:
+        return on_reference(layer.cell.kind, equations.evaluate, layer, layer.compute)
+    inputs, hidden = layer.kernel.shape[0], layer.recurrent_kernel.shape[0]
+    kernel = KernelOperand("kernel", (inputs, layer.cell.gates * hidden), layer.cell.gates)
+    recurrent_kernel = KernelOperand("recurrent_kernel", (hidden, layer.cell.gates * hidden), layer.cell.gates)
+    # The backward pass reads the outputs, so they must not be coarser than what the products saw.
+    out_dtype = FLOAT32 if layer.compute == FLOAT32 else native_result(layer.out_dtype)
+    operation = Recurrent(
+        layer.cell, (kernel, recurrent_kernel), layer.reverse, layer.time_major, layer.compute, out_dtype
+    )
+
+    def rebatched(name: str, array: jax.Array, old: tuple[int, ...], new: tuple[int, ...]) -> jax.Array:
+        axis = operation.operands[name].row_axis
+        return array if axis is None else array.reshape(*array.shape[:axis], *new, *array.shape[axis + len(old) :])
+
+    def typed(name: str, array: jax.Array) -> jax.Array:
+        if operation.operands[name].role is Role.FLAGS:
+            return array
+        return native_operand(array, layer.compute) if name == "x" else array.astype(FLOAT32)
+
+    rows = (math.prod(layer.batch),)
+    operands = {name: typed(name, rebatched(name, array, layer.batch, rows)) for name, array in layer.arrays.items()}
+    operands |= kernel.encode(layer.kernel, layer.compute)
+    operands |= recurrent_kernel.encode(layer.recurrent_kernel, layer.compute)
+    results = {name: rebatched(name, array, rows, layer.batch) for name, array in apply(operation, **operands).items()}
+    return results | {name: results[name].astype(layer.out_dtype) for name in layer.cell.outputs}
+
+
+lstm = public_function(spec.lstm, evaluate)
+gru = public_function(spec.gru, evaluate)
+rnn = public_function(spec.rnn, evaluate)

@@ -1,0 +1,208 @@
+"""The signatures and the checks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_xsmm._core import activations, arguments
+from jax_xsmm._core.activations import Activation
+from jax_xsmm._core.arguments import Arrays, static
+from jax_xsmm._core.sharding import on_auto_axes, spec_of
+from jax_xsmm._ops.kernels.layouts import Kernel, KernelLike, checked_kernel
+from jax_xsmm._ops.recurrent.cells import Cell, Gru, GruResetBefore, Lstm, Rnn
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    kernel: Kernel
+    recurrent_kernel: Kernel
+    arrays: Arrays  # x, and those given of bias, recurrent_bias, initial_c, initial_h, lengths and resets.
+    cell: Cell = static()
+    reverse: bool = static()
+    time_major: bool = static()
+    compute: np.dtype = static()
+    out_dtype: np.dtype = static()
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.arrays["x"].shape[1:-1] if self.time_major else self.arrays["x"].shape[:-2]
+
+
+Evaluate = Callable[[Layer], Arrays]
+
+
+def _checked(
+    cell: Cell,
+    x: ArrayLike,
+    kernel: KernelLike,
+    recurrent_kernel: KernelLike,
+    biases: dict[str, ArrayLike | None],
+    initial_state: Any,
+    lengths: ArrayLike | None,
+    resets: ArrayLike | None,
+    reverse: bool,
+    time_major: bool,
+    dtype: DTypeLike | None,
+    out_dtype: DTypeLike | None,
+) -> Layer:
+    x = arguments.array("x", x)
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape {'[T, ..., C]' if time_major else '[..., T, C]'}, got {x.shape}")
+    kernel, recurrent_kernel = checked_kernel("kernel", kernel), checked_kernel("recurrent_kernel", recurrent_kernel)
+    hidden = recurrent_kernel.shape[0]
+    width = cell.gates * hidden
+    if recurrent_kernel.shape[1] != width:
+        raise ValueError(f"recurrent_kernel must have shape [H, {cell.gates}*H], got {recurrent_kernel.shape}")
+    if kernel.shape != (x.shape[-1], width):
+        raise ValueError(f"kernel must have shape {(x.shape[-1], width)} for x {x.shape}, got {kernel.shape}")
+    compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
+
+    arrays = arguments.present(x=x, **{name: arguments.optional(name, b, (width,)) for name, b in biases.items()})
+    layer = Layer(kernel, recurrent_kernel, arrays, cell, bool(reverse), bool(time_major), compute, out_dtype)
+    if initial_state is not None:
+        if cell.has_c and not (isinstance(initial_state, tuple | list) and len(initial_state) == 2):
+            raise TypeError(f"initial_state must be the pair (c, h), got {type(initial_state).__name__}")
+        for name, state in zip(cell.states, initial_state if cell.has_c else [initial_state]):
+            arrays[f"initial_{name}"] = arguments.array("initial_state", state, (*layer.batch, hidden))
+            state_type = arguments.float_type("initial_state", arrays[f"initial_{name}"].dtype)
+            arguments.require_real(state_type, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
+    arguments.require_real(compute, **{name: array for name, array in arrays.items() if name != "x"})
+    if lengths is not None:
+        arrays["lengths"] = arguments.array("lengths", lengths, layer.batch)
+        if not jnp.issubdtype(arrays["lengths"].dtype, jnp.integer):
+            raise TypeError(f"lengths must be integers, got {arrays['lengths'].dtype}")
+        arrays["lengths"] = arguments.saturated_int32(arrays["lengths"])
+    if resets is not None:
+        arrays["resets"] = arguments.array("resets", resets, x.shape[:-1])
+        if arrays["resets"].dtype != bool:
+            raise TypeError(f"resets must be booleans, got {arrays['resets'].dtype}")
+    return layer
+
+
+def _run(evaluate: Evaluate, layer: Layer) -> tuple[Any, Any]:
+    """The results as the public functions return them."""
+    *axes, _ = spec_of(layer.arrays["x"])
+    batch = axes[1:] if layer.time_major else axes[:-1]
+    sequence = jax.P(None, *batch) if layer.time_major else jax.P(*batch)
+    specs = dict.fromkeys(layer.cell.outputs, sequence)
+    for name in layer.cell.states:  # A final state is sharded and typed as the initial one, so that it can be a carry.
+        initial = layer.arrays.get(f"initial_{name}")
+        specs[f"final_{name}"] = jax.P(*(batch if initial is None else spec_of(initial)))
+    results = on_auto_axes(evaluate, layer, specs)
+    final = [results[f"final_{name}"] for name in layer.cell.states]
+    if "initial_h" in layer.arrays:
+        final = [value.astype(layer.arrays[f"initial_{name}"].dtype) for name, value in zip(layer.cell.states, final)]
+    outputs = (results["c"], results["h"]) if layer.cell.return_cells else results["h"]
+    return outputs, tuple(final) if layer.cell.has_c else final[0]
+
+
+def lstm(
+    evaluate: Evaluate,
+    /,
+    x: ArrayLike,
+    kernel: KernelLike,
+    recurrent_kernel: KernelLike,
+    bias: ArrayLike | None = None,
+    *,
+    forget_bias: float = 0.0,
+    return_cells: bool = False,
+    initial_state: tuple[ArrayLike, ArrayLike] | None = None,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+    """An LSTM over whole sequences. The gates are ordered i, f, g, o.
+
+    Args:
+        x: `[..., T, C]`, or `[T, ..., C]` if `time_major`.
+        kernel: `[C, 4*H]`, plain or packed with `gates=4`.
+        recurrent_kernel: `[H, 4*H]`, likewise.
+        bias: `[4*H]`.
+        forget_bias: Added to the forget gate before its sigmoid.
+        return_cells: Whether the outputs are the pair `(c, h)` at every step, rather than `h`.
+        initial_state: The pair `(c, h)`, each `[..., H]`; zeros by default.
+        lengths: Integers of the batch's shape. Past its length a row's outputs are zero and its state stays.
+        resets: Booleans of `x`'s shape without C. True where an episode starts: no state crosses between it and the
+            step before.
+        reverse: Whether each row runs from its last valid step to its first. Outputs keep their positions.
+        time_major: Whether time is the first axis of `x`, `resets` and the outputs.
+        dtype: The type that operands of products are rounded to; by default the promotion of `x` and the kernels.
+        out_dtype: The outputs' type; by default `dtype`.
+
+    Returns:
+        The outputs, `[..., T, H]` or `[T, ..., H]`, and the final `(c, h)`, typed as `initial_state` or else float32.
+    """
+    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+    cell = Lstm(forget_bias=arguments.number("forget_bias", forget_bias), return_cells=bool(return_cells))
+    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))
+
+
+def gru(
+    evaluate: Evaluate,
+    /,
+    x: ArrayLike,
+    kernel: KernelLike,
+    recurrent_kernel: KernelLike,
+    bias: ArrayLike | None = None,
+    recurrent_bias: ArrayLike | None = None,
+    *,
+    reset_after: bool = True,
+    initial_state: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """A GRU over whole sequences. The gates are ordered r, z, n.
+
+    `x` is `[..., T, C]`, `kernel` `[C, 3*H]`, `recurrent_kernel` `[H, 3*H]`, each bias `[3*H]` and `initial_state`
+    `[..., H]`. With `reset_after`, r scales the recurrent product, as in Flax and PyTorch; without, it scales the state
+    before the product, as in ONNX. The other arguments are `lstm`'s.
+
+    Returns:
+        The outputs, `[..., T, H]`, and the final state, `[..., H]`.
+    """
+    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+    cell, biases = Gru() if reset_after else GruResetBefore(), {"bias": bias, "recurrent_bias": recurrent_bias}
+    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, biases, *common))
+
+
+def rnn(
+    evaluate: Evaluate,
+    /,
+    x: ArrayLike,
+    kernel: KernelLike,
+    recurrent_kernel: KernelLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation = "tanh",
+    initial_state: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`h = activation(x_t @ kernel + h @ recurrent_kernel + bias)` over whole sequences.
+
+    `x` is `[..., T, C]`, `kernel` `[C, H]`, `recurrent_kernel` `[H, H]`, `bias` `[H]` and `initial_state` `[..., H]`.
+    `activation` is any that `dense` takes. The other arguments are `lstm`'s.
+
+    Returns:
+        The outputs, `[..., T, H]`, and the final state, `[..., H]`.
+    """
+    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+    cell = Rnn(activations.name_of(activation))
+    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))

@@ -1,0 +1,12 @@
+"""Every operation in plain JAX, at the highest precision: the specification, and what runs where the kernels do not."""
+
+from jax_xsmm._core.public import publish
+from jax_xsmm._ops.batch_norm.equations import batch_norm, batch_statistics
+from jax_xsmm._ops.batch_norm.statistics import merge_statistics
+from jax_xsmm._ops.brgemm.equations import brgemm
+from jax_xsmm._ops.dense.equations import dense
+from jax_xsmm._ops.recurrent.equations import gru, lstm, rnn
+
+__all__ = ["batch_norm", "batch_statistics", "brgemm", "dense", "gru", "lstm", "merge_statistics", "rnn"]
+
+publish(__name__)

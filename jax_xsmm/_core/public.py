@@ -1,28 +1,22 @@
 """How functions and classes show themselves to users."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-Implementation = TypeVar("Implementation")
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def public_function(
-    spec: Callable[Concatenate[Implementation, Parameters], Result], implementation: Implementation
-) -> Callable[Parameters, Result]:
-    """`spec` with its first argument given: one signature serves an operation and its twin in `jx.reference`."""
+def public_function(method: Function) -> Function:
+    """A bound method as a plain function. Editors follow a method's signature, but not that of a `partial`."""
 
-    @functools.wraps(spec)
-    def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return spec(implementation, *args, **kwargs)
+    @functools.wraps(method)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
 
-    signature = inspect.signature(spec)
-    vars(function)["__signature__"] = signature.replace(parameters=list(signature.parameters.values())[1:])
-    return function
+    function.__qualname__ = function.__name__
+    return function  # type: ignore[return-value]
 
 
 def publish(name: str) -> None:

@@ -119,6 +119,5 @@ def tangents(layer: Layer, kept: Arrays, positive: jax.Array | None, moving: Arr
     return outputs | present(y=clean(dy).astype(batch.x.dtype))
 
 
-_FORM = spec.Form(measure, evaluate)
-batch_statistics = public_function(spec.batch_statistics, _FORM)
-batch_norm = public_function(spec.batch_norm, _FORM)
+batch_statistics = public_function(spec.Functions(measure, evaluate).batch_statistics)
+batch_norm = public_function(spec.Functions(measure, evaluate).batch_norm)

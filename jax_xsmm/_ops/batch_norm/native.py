@@ -220,6 +220,5 @@ def evaluate(layer: spec.Layer) -> tuple[jax.Array, Statistics]:
     return view.restore(results["y"]).astype(batch.x.dtype), given or _statistics_in(results, batch)
 
 
-_FORM = spec.Form(measure, evaluate)
-batch_statistics = public_function(spec.batch_statistics, _FORM)
-batch_norm = public_function(spec.batch_norm, _FORM)
+batch_statistics = public_function(spec.Functions(measure, evaluate).batch_statistics)
+batch_norm = public_function(spec.Functions(measure, evaluate).batch_norm)

@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +52,6 @@ class Layer:
     epsilon: float = static()
 
 
-class Form(NamedTuple):
-    """The native one, or the equations."""
-
-    measure: Callable[[Batch], Statistics]
-    evaluate: Callable[[Layer], tuple[jax.Array, Statistics]]
-
-
 def _checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
     x = arguments.array("x", x)
     arguments.float_type("x", x.dtype)
@@ -77,70 +69,74 @@ def _checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
     return Batch(x, mask, axes)
 
 
-def _measured(form: Form, batch: Batch, axis_name: Hashable) -> Statistics:
-    own = on_auto_axes(form.measure, batch, jax.P())
-    return own if axis_name is None else merge_across(own, axis_name)
+@dataclasses.dataclass(frozen=True)
+class Functions:
+    """What is public, over the native form or over the equations."""
 
+    measure: Callable[[Batch], Statistics]
+    evaluate: Callable[[Layer], tuple[jax.Array, Statistics]]
 
-def batch_statistics(
-    form: Form, /, x: ArrayLike, *, axis: Axis = -1, mask: ArrayLike | None = None, axis_name: Hashable = None
-) -> Statistics:
-    """The mean, biased variance and count of each channel of `x`, each with the shape of the channel axes.
+    def _measured(self, batch: Batch, axis_name: Hashable) -> Statistics:
+        own = on_auto_axes(self.measure, batch, jax.P())
+        return own if axis_name is None else merge_across(own, axis_name)
 
-    The arguments are `batch_norm`'s. With nothing to count, all three are 0.
-    """
-    return _measured(form, _checked_batch(x, axis, mask), axis_name)
+    def batch_statistics(
+        self, x: ArrayLike, *, axis: Axis = -1, mask: ArrayLike | None = None, axis_name: Hashable = None
+    ) -> Statistics:
+        """The mean, biased variance and count of each channel of `x`, each with the shape of the channel axes.
 
+        The arguments are `batch_norm`'s. With nothing to count, all three are 0.
+        """
+        return self._measured(_checked_batch(x, axis, mask), axis_name)
 
-def batch_norm(
-    form: Form,
-    /,
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    *,
-    residual: ArrayLike | None = None,
-    activation: Activation = None,
-    epsilon: float = 1e-5,
-    axis: Axis = -1,
-    mask: ArrayLike | None = None,
-    axis_name: Hashable = None,
-    statistics: Statistics | None = None,
-) -> tuple[jax.Array, Statistics]:
-    """`activation((x - mean) * rsqrt(var + epsilon) * scale + bias + residual)`.
+    def batch_norm(
+        self,
+        x: ArrayLike,
+        scale: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        *,
+        residual: ArrayLike | None = None,
+        activation: Activation = None,
+        epsilon: float = 1e-5,
+        axis: Axis = -1,
+        mask: ArrayLike | None = None,
+        axis_name: Hashable = None,
+        statistics: Statistics | None = None,
+    ) -> tuple[jax.Array, Statistics]:
+        """`activation((x - mean) * rsqrt(var + epsilon) * scale + bias + residual)`.
 
-    Args:
-        x: An array of any shape.
-        scale: Shaped as the channel axes, in the order that they have in `x`.
-        bias: Likewise.
-        residual: Shaped as `x`.
-        activation: Any that `dense` takes.
-        epsilon: Added to the variance.
-        axis: The channel axis or axes: -1 for NHWC, 1 for NCHW, `(1, -1)` for nChw16c.
-        mask: Broadcasts to `x`, and picks what counts towards the statistics. Every position is normalised.
-        axis_name: A `vmap` or `shard_map` axis to merge the statistics over, weighted by count.
-        statistics: Statistics to normalise with, in place of the batch's own.
+        Args:
+            x: An array of any shape.
+            scale: Shaped as the channel axes, in the order that they have in `x`.
+            bias: Likewise.
+            residual: Shaped as `x`.
+            activation: Any that `dense` takes.
+            epsilon: Added to the variance.
+            axis: The channel axis or axes: -1 for NHWC, 1 for NCHW, `(1, -1)` for nChw16c.
+            mask: Broadcasts to `x`, and picks what counts towards the statistics. Every position is normalised.
+            axis_name: A `vmap` or `shard_map` axis to merge the statistics over, weighted by count.
+            statistics: Statistics to normalise with, in place of the batch's own.
 
-    Returns:
-        An array of `x`'s shape and type, and the statistics that it was normalised with.
-    """
-    batch = _checked_batch(x, axis, mask)
-    scale = arguments.optional("scale", scale, batch.channels)
-    bias = arguments.optional("bias", bias, batch.channels)
-    residual = arguments.optional("residual", residual, batch.x.shape)
-    arguments.require_real(batch.x.dtype, scale=scale, bias=bias, residual=residual)
-    epsilon = arguments.number("epsilon", epsilon)
-    if not epsilon >= 0:
-        raise ValueError(f"epsilon must not be negative, got {epsilon}")
-    if statistics is not None:
-        given = checked_statistics("statistics", statistics, batch.channels)
-        arguments.require_real(batch.x.dtype, statistics=given.mean)
-        wide = arguments.sum_type(batch.x.dtype)
-        real = jnp.finfo(wide).dtype
-        count = None if given.count is None else given.count.astype(real)
-        statistics = Statistics(given.mean.astype(wide), given.var.real.astype(real), count)
-    elif axis_name is not None:
-        statistics = _measured(form, batch, axis_name)
-    layer = Layer(batch, scale, bias, residual, statistics, activations.name_of(activation), epsilon)
-    y, measured = on_auto_axes(form.evaluate, layer, (jax.P(*spec_of(batch.x)), jax.P()))
-    return y, statistics or measured
+        Returns:
+            An array of `x`'s shape and type, and the statistics that it was normalised with.
+        """
+        batch = _checked_batch(x, axis, mask)
+        scale = arguments.optional("scale", scale, batch.channels)
+        bias = arguments.optional("bias", bias, batch.channels)
+        residual = arguments.optional("residual", residual, batch.x.shape)
+        arguments.require_real(batch.x.dtype, scale=scale, bias=bias, residual=residual)
+        epsilon = arguments.number("epsilon", epsilon)
+        if not epsilon >= 0:
+            raise ValueError(f"epsilon must not be negative, got {epsilon}")
+        if statistics is not None:
+            given = checked_statistics("statistics", statistics, batch.channels)
+            arguments.require_real(batch.x.dtype, statistics=given.mean)
+            wide = arguments.sum_type(batch.x.dtype)
+            real = jnp.finfo(wide).dtype
+            count = None if given.count is None else given.count.astype(real)
+            statistics = Statistics(given.mean.astype(wide), given.var.real.astype(real), count)
+        elif axis_name is not None:
+            statistics = self._measured(batch, axis_name)
+        layer = Layer(batch, scale, bias, residual, statistics, activations.name_of(activation), epsilon)
+        y, measured = on_auto_axes(self.evaluate, layer, (jax.P(*spec_of(batch.x)), jax.P()))
+        return y, statistics or measured

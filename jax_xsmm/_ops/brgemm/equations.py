@@ -52,4 +52,4 @@ def evaluate(product: Product) -> jax.Array:
     return jnp.where(wraps == 0, wrapped, sums.astype(np.int32)) if product.exact else epilogue(product, sums)
 
 
-brgemm = public_function(spec.brgemm, evaluate)
+brgemm = public_function(spec.Functions(evaluate).brgemm)

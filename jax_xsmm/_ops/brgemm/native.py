@@ -121,4 +121,4 @@ def evaluate(product: spec.Product) -> jax.Array:
     return apply(dataclasses.replace(operation, tall=tall), **arrays)["y"].astype(product.out_dtype)
 
 
-brgemm = public_function(spec.brgemm, evaluate)
+brgemm = public_function(spec.Functions(evaluate).brgemm)

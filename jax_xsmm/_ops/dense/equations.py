@@ -18,4 +18,4 @@ def evaluate(layer: spec.Layer) -> jax.Array:
     return activations.activate(layer.activation, z).astype(layer.out_dtype)
 
 
-dense = public_function(spec.dense, evaluate)
+dense = public_function(spec.Functions(evaluate).dense)

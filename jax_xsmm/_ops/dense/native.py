@@ -102,4 +102,4 @@ def evaluate(layer: spec.Layer) -> jax.Array:
     return results["y"].reshape(*batch, kernel.shape[1]).astype(layer.out_dtype)
 
 
-dense = public_function(spec.dense, evaluate)
+dense = public_function(spec.Functions(evaluate).dense)

@@ -126,6 +126,6 @@ def evaluate(layer: spec.Layer) -> Arrays:
     return results | {name: results[name].astype(layer.out_dtype) for name in layer.cell.outputs}
 
 
-lstm = public_function(spec.lstm, evaluate)
-gru = public_function(spec.gru, evaluate)
-rnn = public_function(spec.rnn, evaluate)
+lstm = public_function(spec.Functions(evaluate).lstm)
+gru = public_function(spec.Functions(evaluate).gru)
+rnn = public_function(spec.Functions(evaluate).rnn)

@@ -102,107 +102,109 @@ def _run(evaluate: Evaluate, layer: Layer) -> tuple[Any, Any]:
     return outputs, tuple(final) if layer.cell.has_c else final[0]
 
 
-def lstm(
-    evaluate: Evaluate,
-    /,
-    x: ArrayLike,
-    kernel: KernelLike,
-    recurrent_kernel: KernelLike,
-    bias: ArrayLike | None = None,
-    *,
-    forget_bias: float = 0.0,
-    return_cells: bool = False,
-    initial_state: tuple[ArrayLike, ArrayLike] | None = None,
-    lengths: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reverse: bool = False,
-    time_major: bool = False,
-    dtype: DTypeLike | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-    """An LSTM over whole sequences. The gates are ordered i, f, g, o.
+@dataclasses.dataclass(frozen=True)
+class Functions:
+    """What is public, over the native form or over the equations."""
 
-    Args:
-        x: `[..., T, C]`, or `[T, ..., C]` if `time_major`.
-        kernel: `[C, 4*H]`, plain or packed with `gates=4`.
-        recurrent_kernel: `[H, 4*H]`, likewise.
-        bias: `[4*H]`.
-        forget_bias: Added to the forget gate before its sigmoid.
-        return_cells: Whether the outputs are the pair `(c, h)` at every step, rather than `h`.
-        initial_state: The pair `(c, h)`, each `[..., H]`; zeros by default.
-        lengths: Integers of the batch's shape. Past its length a row's outputs are zero and its state stays.
-        resets: Booleans of `x`'s shape without C. True where an episode starts: no state crosses between it and the
-            step before.
-        reverse: Whether each row runs from its last valid step to its first. Outputs keep their positions.
-        time_major: Whether time is the first axis of `x`, `resets` and the outputs.
-        dtype: The type that operands of products are rounded to; by default the promotion of `x` and the kernels.
-        out_dtype: The outputs' type; by default `dtype`.
+    evaluate: Evaluate
 
-    Returns:
-        The outputs, `[..., T, H]` or `[T, ..., H]`, and the final `(c, h)`, typed as `initial_state` or else float32.
-    """
-    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
-    cell = Lstm(forget_bias=arguments.number("forget_bias", forget_bias), return_cells=bool(return_cells))
-    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))
+    def lstm(
+        self,
+        x: ArrayLike,
+        kernel: KernelLike,
+        recurrent_kernel: KernelLike,
+        bias: ArrayLike | None = None,
+        *,
+        forget_bias: float = 0.0,
+        return_cells: bool = False,
+        initial_state: tuple[ArrayLike, ArrayLike] | None = None,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        """An LSTM over whole sequences. The gates are ordered i, f, g, o.
 
+        Args:
+            x: `[..., T, C]`, or `[T, ..., C]` if `time_major`.
+            kernel: `[C, 4*H]`, plain or packed with `gates=4`.
+            recurrent_kernel: `[H, 4*H]`, likewise.
+            bias: `[4*H]`.
+            forget_bias: Added to the forget gate before its sigmoid.
+            return_cells: Whether the outputs are the pair `(c, h)` at every step, rather than `h`.
+            initial_state: The pair `(c, h)`, each `[..., H]`; zeros by default.
+            lengths: Integers of the batch's shape. Past its length a row's outputs are zero and its state stays.
+            resets: Booleans of `x`'s shape without C. True where an episode starts: no state crosses between it and the
+                step before.
+            reverse: Whether each row runs from its last valid step to its first. Outputs keep their positions.
+            time_major: Whether time is the first axis of `x`, `resets` and the outputs.
+            dtype: The type that operands of products are rounded to; by default the promotion of `x` and the kernels.
+            out_dtype: The outputs' type; by default `dtype`.
 
-def gru(
-    evaluate: Evaluate,
-    /,
-    x: ArrayLike,
-    kernel: KernelLike,
-    recurrent_kernel: KernelLike,
-    bias: ArrayLike | None = None,
-    recurrent_bias: ArrayLike | None = None,
-    *,
-    reset_after: bool = True,
-    initial_state: ArrayLike | None = None,
-    lengths: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reverse: bool = False,
-    time_major: bool = False,
-    dtype: DTypeLike | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """A GRU over whole sequences. The gates are ordered r, z, n.
+        Returns:
+            The outputs, `[..., T, H]` or `[T, ..., H]`, and the final `(c, h)`, typed as `initial_state` or else
+            float32.
+        """
+        common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+        cell = Lstm(forget_bias=arguments.number("forget_bias", forget_bias), return_cells=bool(return_cells))
+        return _run(self.evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))
 
-    `x` is `[..., T, C]`, `kernel` `[C, 3*H]`, `recurrent_kernel` `[H, 3*H]`, each bias `[3*H]` and `initial_state`
-    `[..., H]`. With `reset_after`, r scales the recurrent product, as in Flax and PyTorch; without, it scales the state
-    before the product, as in ONNX. The other arguments are `lstm`'s.
+    def gru(
+        self,
+        x: ArrayLike,
+        kernel: KernelLike,
+        recurrent_kernel: KernelLike,
+        bias: ArrayLike | None = None,
+        recurrent_bias: ArrayLike | None = None,
+        *,
+        reset_after: bool = True,
+        initial_state: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """A GRU over whole sequences. The gates are ordered r, z, n.
 
-    Returns:
-        The outputs, `[..., T, H]`, and the final state, `[..., H]`.
-    """
-    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
-    cell, biases = Gru() if reset_after else GruResetBefore(), {"bias": bias, "recurrent_bias": recurrent_bias}
-    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, biases, *common))
+        `x` is `[..., T, C]`, `kernel` `[C, 3*H]`, `recurrent_kernel` `[H, 3*H]`, each bias `[3*H]` and `initial_state`
+        `[..., H]`. With `reset_after`, r scales the recurrent product, as in Flax and PyTorch; without, it scales the
+        state before the product, as in ONNX. The other arguments are `lstm`'s.
 
+        Returns:
+            The outputs, `[..., T, H]`, and the final state, `[..., H]`.
+        """
+        common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+        cell, biases = Gru() if reset_after else GruResetBefore(), {"bias": bias, "recurrent_bias": recurrent_bias}
+        return _run(self.evaluate, _checked(cell, x, kernel, recurrent_kernel, biases, *common))
 
-def rnn(
-    evaluate: Evaluate,
-    /,
-    x: ArrayLike,
-    kernel: KernelLike,
-    recurrent_kernel: KernelLike,
-    bias: ArrayLike | None = None,
-    *,
-    activation: Activation = "tanh",
-    initial_state: ArrayLike | None = None,
-    lengths: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reverse: bool = False,
-    time_major: bool = False,
-    dtype: DTypeLike | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """`h = activation(x_t @ kernel + h @ recurrent_kernel + bias)` over whole sequences.
+    def rnn(
+        self,
+        x: ArrayLike,
+        kernel: KernelLike,
+        recurrent_kernel: KernelLike,
+        bias: ArrayLike | None = None,
+        *,
+        activation: Activation = "tanh",
+        initial_state: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """`h = activation(x_t @ kernel + h @ recurrent_kernel + bias)` over whole sequences.
 
-    `x` is `[..., T, C]`, `kernel` `[C, H]`, `recurrent_kernel` `[H, H]`, `bias` `[H]` and `initial_state` `[..., H]`.
-    `activation` is any that `dense` takes. The other arguments are `lstm`'s.
+        `x` is `[..., T, C]`, `kernel` `[C, H]`, `recurrent_kernel` `[H, H]`, `bias` `[H]` and `initial_state`
+        `[..., H]`. `activation` is any that `dense` takes. The other arguments are `lstm`'s.
 
-    Returns:
-        The outputs, `[..., T, H]`, and the final state, `[..., H]`.
-    """
-    common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
-    cell = Rnn(activations.name_of(activation))
-    return _run(evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))
+        Returns:
+            The outputs, `[..., T, H]`, and the final state, `[..., H]`.
+        """
+        common = initial_state, lengths, resets, reverse, time_major, dtype, out_dtype
+        cell = Rnn(activations.name_of(activation))
+        return _run(self.evaluate, _checked(cell, x, kernel, recurrent_kernel, {"bias": bias}, *common))

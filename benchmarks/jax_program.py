@@ -30,6 +30,15 @@ def planned_bytes(compiled: jax.stages.Compiled) -> int | None:
     return plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes - plan.alias_size_in_bytes
 
 
+def call_program(call: Callable[[], Any]) -> Program:
+    """The answer is all that the call returns, as one vector."""
+
+    def to_arrays(result: Any) -> Arrays:
+        return {"results": np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(result)])}
+
+    return Program(lambda: jax.block_until_ready(call()), to_arrays)
+
+
 def jit_program(
     function: Callable[..., jax.Array], arrays: Tree, mode: str, shared_layout: Callable[[Tree], Tree] = dict
 ) -> Program:

@@ -91,9 +91,13 @@ def _check(case: Case, answer: Arrays, expected: Arrays) -> None:
     for name, wanted in expected.items():
         if name not in answer or answer[name].shape != wanted.shape:
             raise ContenderError(f"answered wrongly: {name} is missing or its shape is not {wanted.shape}")
-        error = _norm(answer[name] - wanted) / max(_norm(wanted), 1e-30)
+        error = relative_error(answer[name], wanted)
         if not error <= tolerance:  # NaN fails too.
             raise ContenderError(f"answered wrongly: {name} is off by {error:.1e}, where {tolerance:g} is allowed")
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return _norm(actual - expected) / max(_norm(expected), 1e-30)
 
 
 def _norm(array: np.ndarray) -> float:

@@ -6,7 +6,7 @@ add_library(layers STATIC
   gemm/loop_nest.cc gemm/weights.cc
   layers/batch_norm/batch_norm.cc
   layers/brgemm/brgemm.cc
-  layers/dense/dense.cc
+  layers/dense/dense.cc layers/dense/members.cc
   layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)

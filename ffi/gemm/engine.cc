@@ -5,8 +5,6 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kFew = 4;  // Rows or columns for which inner products beat tiles.
-
 DotKind KindOfBytes(Type a) { return a == Type::kU8 ? DotKind::kUnsignedBySigned : DotKind::kSignedByUnsigned; }
 
 DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
@@ -16,8 +14,10 @@ DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
   if (b.in_panels) {
     return b.data.type == Type::kF32 ? DotKind::kF32 : multiplies_pairs ? DotKind::kBf16 : DotKind::kF32ByBf16;
   }
-  const bool thin = (gemm.columns <= kFew && a.depth_stride == 1) || (gemm.rows <= kFew && b.depth_stride == 1);
-  if (thin && gemm.depth >= 32 && !b.compressed) return bf16 ? DotKind::kInnerBf16 : DotKind::kInnerF32;
+  const bool few_rows = gemm.rows <= kNarrow, few_columns = gemm.columns <= kNarrow;
+  const bool thin =
+      (few_columns && a.depth_stride == 1) || (few_rows && b.depth_stride == 1) || (few_rows && few_columns);
+  if (thin && gemm.depth >= kLeastInnerDepth && !b.compressed) return bf16 ? DotKind::kInnerBf16 : DotKind::kInnerF32;
   if (gemm.rows <= kStreamingRows && b.data.type == Type::kBf16 && b.outer_stride == 1) return DotKind::kF32ByPlainBf16;
   return multiplies_pairs ? DotKind::kBf16 : DotKind::kF32;
 }

@@ -5,6 +5,8 @@
 
 namespace jax_xsmm {
 
+constexpr Index kLeastInnerDepth = 32;  // For inner products to pay for adding up their lanes.
+
 // A kernel and the formats that it is given.
 struct Engine {
   const DotKernel& kernel;

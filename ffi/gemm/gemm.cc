@@ -1,42 +1,63 @@
 #include "gemm/gemm.h"
 
+#include <algorithm>
+
 #include "base/scratch.h"
 #include "gemm/blocking.h"
+#include "gemm/engine.h"
 #include "gemm/loop_nest.h"
 
 namespace jax_xsmm {
 namespace {
 
-// Few columns leave vectors half empty, and a left operand that runs along its rows must be packed. The transposed
-// product has neither fault, which pays for turning its result around if the sums are long.
+// Few columns leave vectors half empty, which the transposed product does not. Turning its result around pays if the
+// sums are long and the left operand would have had to be packed, or if they are short and the columns very few.
 bool PrefersTranspose(const Gemm& gemm) {
-  const bool plain = gemm.compute != Type::kS32 && !gemm.b.in_panels && !gemm.b.compressed && !gemm.gaps;
-  return plain && gemm.a.depth_stride != 1 && gemm.columns <= kStreamingRows && gemm.rows > gemm.columns &&
-         gemm.depth >= 8 * gemm.columns && gemm.start != Start::kResume;
+  if (gemm.compute == Type::kS32 || gemm.b.in_panels || gemm.b.compressed || gemm.gaps) return false;
+  if (gemm.start == Start::kResume || gemm.rows <= std::max(gemm.columns, kNarrow)) return false;
+  if (gemm.a.depth_stride != 1) return gemm.columns <= kStreamingRows && gemm.depth >= 8 * gemm.columns;
+  return gemm.columns <= kNarrow && gemm.depth < kLeastInnerDepth && gemm.rows >= 4 * kPanel;
 }
 
-void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm) {
-  const Index rows = gemm.rows, columns = gemm.columns;
-  const Scratch transposed(columns * rows), upright(rows * columns);
+void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm, Index first, Index rows) {
+  const Index columns = gemm.columns, stride = PaddedStride(rows);
+  const Matrix out = gemm.out.From(first, 0);
+  const bool in_place = out.origin.type == Type::kF32 && out.stride == columns && gemm.start == Start::kZero;
+  const Scratch buffer(!in_place * rows * columns), transposed((columns > 1) * columns * stride);
+  SumBlock block{{in_place ? out.origin : buffer.pointer(), columns}, first, 0, rows, columns};
+  float* const sums = block.sums.origin.as<float>();
   RunLoopNest(backend, team,
-              {columns, rows, gemm.depth, gemm.batch, gemm.compute, gemm.b, gemm.a, {transposed.pointer(), rows}});
-  for (Index row = 0; row < rows; ++row) {
-    const float* const earlier = gemm.start == Start::kAdd ? gemm.out.Row(row).as<float>() : nullptr;
+              {columns,
+               rows,
+               gemm.depth,
+               gemm.batch,
+               gemm.compute,
+               gemm.b,
+               gemm.a.From(first, 0),
+               {columns > 1 ? transposed.pointer() : block.sums.origin, stride}});
+  if (columns > kNarrow) {
     for (Index column = 0; column < columns; ++column) {
-      upright.as()[row * columns + column] = transposed.as()[column * rows + row] + (earlier ? earlier[column] : 0);
+      for (Index row = 0; row < rows; ++row) sums[row * columns + column] = transposed.as()[column * stride + row];
     }
+  } else if (columns > 1) {
+    backend.interleave(transposed.as(), stride, sums, columns, rows);
   }
-  SumBlock block{{upright.pointer(), columns}, 0, 0, rows, columns};
+  const Index runs = out.stride == columns ? 1 : rows, run = rows * columns / runs;  // Without gaps it is one long row.
+  if (gemm.start == Start::kAdd) backend.combine(BinaryOp::kAdd, block.sums, 1, out, 1, runs, run);
   if (gemm.epilogue) gemm.epilogue(block);
-  const Index runs = gemm.out.stride == columns ? 1 : rows;  // An output without gaps is one long row.
-  backend.convert(block.sums, gemm.out, runs, rows * columns / runs);
+  if (!in_place) backend.convert(block.sums, out, runs, run);
 }
 
 }  // namespace
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm) {
   if (gemm.rows == 0 || gemm.columns == 0) return;
-  (PrefersTranspose(gemm) ? MultiplyTransposed : RunLoopNest)(backend, team, gemm);
+  if (!PrefersTranspose(gemm)) return RunLoopNest(backend, team, gemm);
+  // Short sums are turned around in pieces that stay in cache.
+  const Index piece = gemm.a.depth_stride == 1 ? EvenPiece(gemm.rows, 4096 / gemm.columns, kPanel) : gemm.rows;
+  team.Split(CeilDiv(gemm.rows, piece), [&](Index index, Team& share) {
+    MultiplyTransposed(backend, share, gemm, index * piece, std::min(piece, gemm.rows - index * piece));
+  });
 }
 
 }  // namespace jax_xsmm

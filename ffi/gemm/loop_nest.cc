@@ -99,7 +99,8 @@ class Product {
 
     // Sums that are not in the output's type wait in a buffer, which holds one block unless a later one adds to it.
     const bool sums_in_out = SizeOf(gemm_.out.origin.type) == kWordBytes, keeps_sums = After(DepthFrom(0, 0)).entries;
-    const Index sums_stride = PaddedStride(keeps_sums ? plan_.task_columns : plan_.block_columns);
+    const Index sums_stride =
+        gemm_.columns < kShortRow ? gemm_.columns : PaddedStride(keeps_sums ? plan_.task_columns : plan_.block_columns);
     const Scratch sums_buffer(!sums_in_out * (keeps_sums ? plan_.task_rows : plan_.block_rows) * sums_stride);
     const Scratch a_buffer((packs_a_ && !shares_a_) * plan_.block_batch * plan_.block_rows * a_row_, Type::kU8);
     const Scratch b_buffer(IsBuffered() * plan_.block_batch * BlockBytesOfB(), Type::kU8);
@@ -263,7 +264,9 @@ class Product {
   void Finish(SumBlock block) const {
     if (gemm_.epilogue) gemm_.epilogue(block);
     if (block.sums.origin.type == gemm_.out.origin.type) return;
-    backend_.convert(block.sums, Out(block.row, block.column), block.rows, block.columns);
+    const Matrix out = Out(block.row, block.column);
+    const Index runs = block.sums.stride == block.columns && out.stride == block.columns ? 1 : block.rows;
+    backend_.convert(block.sums, out, runs, block.rows * block.columns / runs);
   }
 
   const Backend& backend_;

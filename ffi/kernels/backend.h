@@ -38,6 +38,9 @@ struct VectorKernels {
   List<Cell> cells;
 
   void (*pack)(const Pack&);
+  // From [columns, rows] to [rows, columns] without gaps, for at most kNarrow columns.
+  void (*interleave)(const float* from, Index from_stride, float* to, Index columns, Index rows);
+  void (*multiply_small)(const SmallProducts&);
 
   // Between float32, bfloat16 and int32, and to int8 and uint8. Integers round half to even and saturate.
   void (*convert)(Matrix from, Matrix to, Index rows, Index columns);

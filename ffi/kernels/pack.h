@@ -1,7 +1,7 @@
 // Packing: conversion to the words that a product reads, with a transpose where the source runs the other way.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/narrow.h"
 
 namespace jax_xsmm {
 namespace {
@@ -121,6 +121,7 @@ void PackWords(const Pack& pack) {
   const bool f32 = pack.from.type == Type::kF32;
   switch (pack.format) {
     case Format::kF32:
+      if (f32 && PackNarrow(pack)) return;
       return (f32 ? PackAs<float, Format::kF32> : PackAs<uint16_t, Format::kF32>)(pack);
     case Format::kRoundedF32:
       return (f32 ? PackAs<float, Format::kRoundedF32> : PackAs<uint16_t, Format::kF32>)(pack);

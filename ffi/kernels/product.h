@@ -59,6 +59,24 @@ struct Dot {
   Ahead ahead;
 };
 
+// Rows or columns so few that they would leave most of a vector's lanes empty.
+constexpr Index kNarrow = 4;
+
+constexpr Index kSmallDepth = 64;
+
+// For each member, c[rows, columns] = bias + a[rows, depth] * b[depth, columns]. c has no gaps, and up to kPanel
+// elements after it may be written. Either b.outer is 1, or b.depth is 1 and the depth at most kSmallDepth.
+struct SmallProducts {
+  struct Side {
+    const float* data;
+    Index member, outer = 0, depth = 0;  // Strides.
+  };
+
+  Index members, rows, columns, depth;
+  Side a, b, bias;
+  float* c;
+};
+
 // What is multiplied. The inner products are for operands that both run along the depth.
 enum class DotKind {
   kF32,

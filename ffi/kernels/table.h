@@ -10,6 +10,7 @@
 #include "kernels/inner.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
+#include "kernels/small.h"
 
 namespace jax_xsmm {
 namespace {
@@ -31,6 +32,8 @@ constexpr VectorKernels kVectorKernels = {
     .activations = Activations::kTraits,
     .cells = kCells,
     .pack = PackWords,
+    .interleave = Interleave,
+    .multiply_small = MultiplySmall,
     .convert = Convert,
     .activate = Activate,
     .activation_gradient = ActivationGradient,

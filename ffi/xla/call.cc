@@ -42,6 +42,8 @@ Call::Call(std::vector<RawBuffer> operands, std::vector<RawBuffer> results, Inde
   Require(!results_.empty(), "the call", "has no results");
   Require(group_axes >= 0 && size_t(group_axes) <= results_[0].dimensions.size(), "groups", "is out of range");
   groups_ = results_[0].dimensions.first(group_axes);
+  const Size any;
+  Operand("ballast", {Type::kS32}, {any}, kOptional);
 }
 
 Array Call::Operand(std::string_view name, Types types, Shape shape, bool required) {
@@ -83,7 +85,7 @@ Array Call::Claim(std::vector<RawBuffer>& buffers, std::string_view name, Types 
   return {buffer->data, sizes.first(groups_.size()), groups_, Product(sizes.subspan(groups_.size()))};
 }
 
-void Call::ForEachGroup(double work, FunctionRef<void(Index, const Backend&, Team&)> body) {
+Index Call::Begin(double work) {
   for (const auto* buffers : {&operands_, &results_}) {
     for (const RawBuffer& buffer : *buffers) Require(buffer.claimed, buffer.name, "is not expected in this call");
   }
@@ -93,10 +95,23 @@ void Call::ForEachGroup(double work, FunctionRef<void(Index, const Backend&, Tea
     PreferHugePages(result.data.data, bytes);
     written += bytes;
   }
-  if (written == 0) return;
+  if (written == 0) return 0;
   const Index groups = Product(groups_);
   team_.LimitTo(work * groups);
+  return groups;
+}
+
+void Call::ForEachGroup(double work, FunctionRef<void(Index, const Backend&, Team&)> body) {
+  const Index groups = Begin(work);
   team_.Split(groups, [&](Index group, Team& share) { body(group, backend_, share); });
+}
+
+void Call::ForEachRun(double work, Index most, FunctionRef<void(Index, Index)> body) {
+  const Index groups = Begin(work), line = Neighbours(), runs = CeilDiv(line, most);
+  team_.For(groups ? groups / line * runs : 0, [&](Index run) {
+    const Index first = run % runs * most;
+    body(run / runs * line + first, std::min(most, line - first));
+  });
 }
 
 }  // namespace jax_xsmm

@@ -2,6 +2,7 @@
 //
 // The attributes "operands" and "results" name the buffers in order, separated by commas, so that any may be left out.
 // Each buffer starts with "groups" axes of independent problems; an operand's may have size 1, to serve every group.
+// Any call may have an operand "ballast", which is there for XLA to count and is not read.
 #pragma once
 
 #include <functional>
@@ -50,6 +51,8 @@ class Array {
   Type type() const { return data_.type; }
   Index size() const { return size_; }  // Of one group.
   Pointer operator[](Index group) const;
+  // Whether neighbours along the last group axis have the same data.
+  bool IsShared() const { return !own_groups_.empty() && own_groups_.back() == 1; }
 
  private:
   Pointer data_;
@@ -87,8 +90,13 @@ class Call {
 
   // Runs each group, given what one costs in multiply-adds. Every buffer must have been asked for by now.
   void ForEachGroup(double work, FunctionRef<void(Index, const Backend&, Team&)> body);
+  // The same for groups so small that body(first, count) takes up to `most` neighbours along the last axis at once.
+  void ForEachRun(double work, Index most, FunctionRef<void(Index, Index)> body);
+  Index Neighbours() const { return groups_.empty() ? 1 : groups_.back(); }
 
  private:
+  // Returns the groups that there are to run.
+  Index Begin(double work);
   Array Claim(std::vector<RawBuffer>& buffers, std::string_view name, Types types, Shape shape, bool required);
 
   std::vector<RawBuffer> operands_, results_;

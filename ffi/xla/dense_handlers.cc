@@ -1,21 +1,22 @@
 #include <algorithm>
-#include <optional>
 
 #include "gemm/blocking.h"
 #include "gemm/compressed_kernel.h"
-#include "layers/dense/dense.h"
+#include "layers/dense/members.h"
 #include "xla/handlers.h"
 
 namespace jax_xsmm {
-
 namespace {
 
-// The kernel of a dense layer, which may also be compressed.
+// The kernel of a dense layer, which may also be transposed or compressed.
 class DenseKernel {
  public:
+  DenseKernel() = default;
   DenseKernel(Call& call, Index inputs, Index outputs, bool may_be_packed) : inputs_(inputs), outputs_(outputs) {
     if (!call.HasOperand("kernel_mask")) {
-      uncompressed_ = KernelOperand(call, "kernel", inputs, outputs, 1, may_be_packed);
+      transposed_ = call.HasOperand("transposed_kernel");
+      whole_ = transposed_ ? KernelOperand(call, "transposed_kernel", outputs, inputs, 1, false)
+                           : KernelOperand(call, "kernel", inputs, outputs, 1, may_be_packed);
       return;
     }
     const Size panels(std::max<Index>(CeilDiv(outputs, kPanel), 1)), rows(std::max<Index>(inputs, 1)), count;
@@ -23,8 +24,12 @@ class DenseKernel {
     values_ = call.Operand("kernel_values", {Type::kU16}, {count});
   }
 
+  bool IsPlain() const { return !masks_ && !whole_.IsPacked(); }
+  bool IsShared() const { return whole_.IsShared(); }
+  Operand Whole(Index group) const { return transposed_ ? whole_[group].Transposed() : whole_[group]; }
+
   void Use(Index group, const Backend& backend, Team& team, FunctionRef<void(const Operand&)> body) const {
-    if (!masks_) return body(uncompressed_[group]);
+    if (!masks_) return body(Whole(group));
     // The values end with one that the mask does not mark.
     body(CompressedKernel(backend, team, inputs_, outputs_, masks_[group].as<uint16_t>(), values_[group].as<uint16_t>(),
                           values_.size() - 1)
@@ -32,50 +37,85 @@ class DenseKernel {
   }
 
  private:
-  Index inputs_, outputs_;
-  KernelOperand uncompressed_;
+  Index inputs_ = 0, outputs_ = 0;
+  KernelOperand whole_;
+  bool transposed_ = false;
   Array masks_, values_;
+};
+
+// The buffers and attributes that the two passes have in common.
+struct DenseCall {
+  explicit DenseCall(Call& call) : call(call), compute(ComputeType(call)), activation(ActivationOf(call)) {}
+
+  // Calls alone(layer, group, team) for each group, or together(layer, group, members) for runs of tiny ones.
+  void Run(int products, FunctionRef<void(const Dense&, Index, Team&)> alone,
+           FunctionRef<void(const Dense&, Index, const Members&)> together) {
+    const auto layer = [&](Index group, const Operand& weights) {
+      return Dense{rows, inputs, outputs, compute, activation, x[group], weights, kept[group]};
+    };
+    const double work = products * ProductWork(rows, outputs, inputs);
+    if (call.Neighbours() > 1 && kernel.IsPlain() && IsTiny(rows, inputs, outputs)) {
+      const Index in_cache = std::max<Index>(4096 / ((rows + inputs) * outputs + rows * inputs), 1);
+      return call.ForEachRun(work, in_cache, [&](Index group, Index count) {
+        together(layer(group, kernel.Whole(group)), group,
+                 {count, x.IsShared(), kernel.IsShared(), bias.IsShared(), kept.IsShared(), dy.IsShared()});
+      });
+    }
+    call.ForEachGroup(work, [&](Index group, const Backend& backend, Team& team) {
+      kernel.Use(group, backend, team, [&](const Operand& weights) { alone(layer(group, weights), group, team); });
+    });
+  }
+
+  Call& call;
+  const Type compute;
+  const Activation activation;
+  const Size rows, inputs, outputs;
+  Array x, bias, kept, dy;
+  DenseKernel kernel;
 };
 
 }  // namespace
 
 void HandleDenseForward(Call& call) {
-  const Type compute = ComputeType(call);
-  const Activation activation = ActivationOf(call);
-  const Size rows, inputs, outputs;
-  const Array x = call.Operand("x", kFloats, {rows, inputs});
+  DenseCall pass(call);
+  const Size &rows = pass.rows, &inputs = pass.inputs, &outputs = pass.outputs;
+  pass.x = call.Operand("x", kFloats, {rows, inputs});
   const Array y = call.Result("y", kFloats, {rows, outputs});
-  const Array kept =
-      activation == Activation::kNone ? Array() : call.Result("kept", kFloat32, {rows, outputs}, kOptional);
-  const Array bias = call.Operand("bias", kFloat32, {outputs}, kOptional);
-  const DenseKernel kernel(call, inputs, outputs, true);
-  call.ForEachGroup(ProductWork(rows, outputs, inputs), [&](Index group, const Backend& backend, Team& team) {
-    kernel.Use(group, backend, team, [&](const Operand& weights) {
-      DenseForward(backend, team, {rows, inputs, outputs, compute, activation, x[group], weights, kept[group]},
-                   bias[group].as<float>(), y[group]);
-    });
-  });
+  if (pass.activation != Activation::kNone) pass.kept = call.Result("kept", kFloat32, {rows, outputs}, kOptional);
+  pass.bias = call.Operand("bias", kFloat32, {outputs}, kOptional);
+  pass.kernel = DenseKernel(call, inputs, outputs, true);
+  pass.Run(
+      1,
+      [&](const Dense& dense, Index group, Team& team) {
+        DenseForward(call.backend(), team, dense, pass.bias[group].as<float>(), y[group]);
+      },
+      [&](const Dense& dense, Index group, const Members& members) {
+        MembersForward(call.backend(), dense, members, pass.bias[group].as<float>(), y[group]);
+      });
 }
 
 void HandleDenseBackward(Call& call) {
-  const Type compute = ComputeType(call);
-  const Activation activation = ActivationOf(call);
-  const Size rows, inputs, outputs;
-  const Array dy = call.Operand("dy", kFloats, {rows, outputs});
-  const Array kept = activation == Activation::kNone ? Array() : call.Operand("kept", kFloats, {rows, outputs});
+  DenseCall pass(call);
+  const Size &rows = pass.rows, &inputs = pass.inputs, &outputs = pass.outputs;
+  pass.dy = call.Operand("dy", kFloats, {rows, outputs});
+  if (pass.activation != Activation::kNone) pass.kept = call.Operand("kept", kFloats, {rows, outputs});
   const Array dx = call.Result("dx", kFloats, {rows, inputs}, kOptional);
-  const Array dkernel = call.Result("dkernel", kFloats, {inputs, outputs}, kOptional);
+  const Array transposed = call.Result("dtransposed_kernel", kFloats, {outputs, inputs}, kOptional);
+  const Array dkernel = transposed ? transposed : call.Result("dkernel", kFloats, {inputs, outputs}, kOptional);
   const Array dbias = call.Result("dbias", kFloat32, {outputs}, kOptional);
-  const Array x = dkernel ? call.Operand("x", kFloats, {rows, inputs}) : Array();
-  const auto kernel = dx ? std::optional(DenseKernel(call, inputs, outputs, false)) : std::nullopt;
-  const double work = std::max(bool(dx) + bool(dkernel), 1) * ProductWork(rows, outputs, inputs);
-  call.ForEachGroup(work, [&](Index group, const Backend& backend, Team& team) {
-    const auto run = [&](const Operand& weights) {
-      DenseBackward(backend, team, {rows, inputs, outputs, compute, activation, x[group], weights, kept[group]},
-                    {dy[group], dx[group], dkernel[group], dbias[group]});
-    };
-    kernel ? kernel->Use(group, backend, team, run) : run({});
-  });
+  if (dkernel) pass.x = call.Operand("x", kFloats, {rows, inputs});
+  if (dx) pass.kernel = DenseKernel(call, inputs, outputs, false);
+  const auto gradients = [&](Index group) {
+    return DenseGradients{pass.dy[group], dx[group], dkernel[group], dbias[group], bool(transposed)};
+  };
+  pass.Run(
+      dx && dkernel ? 2 : 1,
+      [&](const Dense& dense, Index group, Team& team) {
+        DenseBackward(call.backend(), team, dense, gradients(group));
+      },
+      [&](const Dense& dense, Index group, const Members& members) {
+        MembersBackward(call.backend(), dense, members, gradients(group));
+      });
 }
 
 }  // namespace jax_xsmm

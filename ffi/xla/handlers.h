@@ -28,6 +28,8 @@ class KernelOperand {
   KernelOperand() = default;
   KernelOperand(Call& call, std::string_view name, Index depth, Index units, Index gates, bool may_be_packed);
 
+  bool IsPacked() const { return packed_; }
+  bool IsShared() const { return array_.IsShared(); }
   Operand operator[](Index group) const {
     return packed_ ? Operand::Panels(array_[group], stride_) : Operand::ByColumns({array_[group], stride_});
   }

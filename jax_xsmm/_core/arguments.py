@@ -18,9 +18,9 @@ BFLOAT16 = np.dtype(jnp.bfloat16)
 NATIVE_FLOATS = (FLOAT32, BFLOAT16)
 
 
-def static() -> Any:
+def static(default: Any = dataclasses.MISSING) -> Any:
     """Marks a field of a registered dataclass as an option, not an array."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 def _within(integers: Any, dtype: DTypeLike) -> Any:
@@ -50,6 +50,28 @@ def array(name: str, value: Any, shape: Shape | None = None) -> jax.Array:
 
 def optional(name: str, value: ArrayLike | None, shape: Shape | None = None) -> jax.Array | None:
     return None if value is None else array(name, value, shape)
+
+
+def flags(name: str, value: ArrayLike, shape: Shape) -> jax.Array:
+    """Booleans, from numbers too."""
+    result = array(name, value, shape)
+    if result.dtype == bool:
+        return result
+    if not jnp.issubdtype(result.dtype, jnp.number) or jnp.iscomplexobj(result):
+        raise TypeError(f"{name} must be booleans or real numbers, got {result.dtype}")
+    return jax.lax.stop_gradient(result) != 0
+
+
+def counts(name: str, value: ArrayLike, shape: Shape | None = None) -> jax.Array:
+    """int32, from whole numbers of any type. A traced fraction cannot raise, so it counts the indices below it."""
+    result = array(name, value, shape)
+    if jnp.issubdtype(result.dtype, jnp.integer):
+        return saturated_int32(result)
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        raise TypeError(f"{name} must be integers, or whole numbers in a float type; got {result.dtype}")
+    if not isinstance(value, jax.core.Tracer) and not (np.ceil(value) == np.asarray(value)).all():
+        raise ValueError(f"{name} must be whole numbers, got {value}")
+    return jnp.ceil(jax.lax.stop_gradient(result)).astype(np.int32)
 
 
 def broadcastable(name: str, value: ArrayLike, shape: Shape) -> jax.Array:

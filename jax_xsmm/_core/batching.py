@@ -28,8 +28,11 @@ def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tu
 
     stacks = [array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(inputs, axes)]
     specs = step.specs([Spec(stack.shape[1:], stack.dtype) for stack in stacks])
-    rows = {name: axis + step.groups for name, (axis, _) in step.operation.buffers.items() if axis is not None}
-    if step.operation.mixes_rows() or not {*mapped, *specs} <= rows.keys():
+    rows = {name: axis + step.groups for name, (axis, *_) in step.operation.buffers.items() if axis is not None}
+    changing = {*mapped, *specs}
+    if not (step.operation.joins_rows(step.groups) and changing <= rows.keys()):
+        if step.operation.maps_by_rules(changing):
+            return jax.vmap(step.by_rules, tuple(axes))(*inputs), [0] * len(specs)
         return list(dataclasses.replace(step, groups=step.groups + 1).bind(stacks).values()), [0] * len(specs)
 
     size = next(array.shape[axis] for array, axis in zip(inputs, axes) if axis is not None)

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_xsmm._core.arguments import NATIVE_FLOATS
+
 Operands = TypeVar("Operands")
 Results = TypeVar("Results")
 
@@ -27,5 +29,22 @@ def falling_back(name: str, reason: str, operands: Any, function: Callable[[], R
     return results
 
 
-def on_reference(name: str, evaluate: Callable[[Operands], Results], operands: Operands, dtype: np.dtype) -> Results:
-    return falling_back(name, f"jx.reference, as the kernels have no {dtype}", operands, lambda: evaluate(operands))
+def is_algorithm(precision: Any) -> bool:
+    """XLA's CPU backend ignores a plain precision, but not a dot algorithm."""
+    named = isinstance(precision, str) and precision in jax.lax.DotAlgorithmPreset.__members__
+    return named or isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
+
+
+def default_algorithm() -> str | None:
+    precision = jax.config.jax_default_matmul_precision
+    return precision if is_algorithm(precision) else None
+
+
+def reason_to_fall_back(dtype: np.dtype, multiplies: bool = True) -> str | None:
+    if dtype not in NATIVE_FLOATS:
+        return f"the kernels have no {dtype}"
+    return f"the default precision is {default_algorithm()}" if multiplies and default_algorithm() else None
+
+
+def on_reference(name: str, evaluate: Callable[[Operands], Results], operands: Operands, reason: str) -> Results:
+    return falling_back(name, f"jx.reference, as {reason}", operands, lambda: evaluate(operands))

@@ -25,7 +25,21 @@ Specs = Mapping[str, Spec]
 
 class Buffer(NamedTuple):
     row_axis: int | None
-    reused_by: str | None = None
+    column_axis: int | None
+    reused_by: str | None
+
+
+class Context(NamedTuple):
+    """What only lowering knows of a call."""
+
+    devices: int
+    transposed: frozenset[str]  # The operands that lie in memory as their transposes.
+
+
+# XLA counts no work for a foreign call, and runs a program with under 1,000 operations on the caller's thread. So a
+# call that takes longer than handing it over is given an operand that it ignores, and that takes more to make.
+_ASYNCHRONOUS_WORK = 1 << 23
+_BALLAST = 1024
 
 
 def like(operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Any:
@@ -100,7 +114,9 @@ class NativeCall:
 
     groups: Shape
     buffers: Mapping[str, Buffer]
-    devices: int = 1
+    work: float
+    context: Context
+    by_columns: bool = False  # Whether the columns are cut instead, which leaves a kernel that is so sharded in place.
 
     @property
     def _shards_groups(self) -> bool:
@@ -110,41 +126,42 @@ class NativeCall:
     def _parts_of(self, sizes: Sequence[Any]) -> int:
         """The most parts that the devices and all these sizes divide into. A symbolic size is not divided."""
         known = all(isinstance(size, int) and size > 0 for size in sizes)
-        return math.gcd(self.devices, *sizes) if sizes and known else 1
+        return math.gcd(self.context.devices, *sizes) if sizes and known else 1
 
     def shape(self, array: jax.Array) -> Shape:
         return array.shape[len(self.groups) :]
 
-    def row_axis(self, name: str) -> int | None:
-        return self.buffers[name].row_axis
+    def _cut_axis(self, name: str) -> int | None:
+        buffer = self.buffers.get(name, Buffer(None, None, None))
+        return buffer.column_axis if self.by_columns else buffer.row_axis
 
     def __call__(self, target: str, operands: Arrays, results: Specs, **attributes: Any) -> Arrays:
         """The results' specs leave out the group axes. Those without rows are sums over the rows."""
         arrays = self.in_parts(target, operands, results, **attributes)
         for name, (_, dtype) in results.items():
-            if self.row_axis(name) is None:
+            if self._cut_axis(name) is None:
                 arrays[name] = arrays[name][0] if len(arrays[name]) == 1 else arrays[name].sum(0).astype(dtype)
         return arrays
 
     def in_parts(self, target: str, operands: Arrays, results: Specs, **attributes: Any) -> Arrays:
         """Results without rows come stacked along a new first axis, one for each part."""
         rows = [
-            self.shape(array)[axis] for name, array in operands.items() if (axis := self.row_axis(name)) is not None
+            self.shape(array)[axis] for name, array in operands.items() if (axis := self._cut_axis(name)) is not None
         ]
         parts = self._parts_of(rows)
+        reused = [(index, self.buffers[name].reused_by) for index, name in enumerate(operands)]
+        if self.work >= _ASYNCHRONOUS_WORK:
+            counts = jax.lax.iota(np.int32, _BALLAST).reshape(*[1] * len(self.groups), _BALLAST)
+            operands = operands | {"ballast": counts * counts}
         attributes |= {"operands": ",".join(operands), "results": ",".join(results), "groups": len(self.groups) + 1}
         inputs = {name: self._split(name, array, parts) for name, array in operands.items()}
         specs = {name: self._spec_of_parts(name, *spec, parts) for name, spec in results.items()}
-        reused = [
-            (index, list(specs).index(result))
-            for index, (name, array) in enumerate(inputs.items())
-            if (result := self.buffers[name].reused_by) in specs and specs[result] == (array.shape, array.dtype)
-        ]
+        types = [(array.shape, array.dtype) for array in inputs.values()]
         arrays = _call_p.bind(
             *inputs.values(),
             target=target,
             specs=tuple(specs.values()),
-            reused=tuple(reused),
+            reused=tuple((i, list(specs).index(name)) for i, name in reused if name and specs.get(name) == types[i]),
             attributes=tuple(attributes.items()),
             batch_axes=2 if self._shards_groups else int(parts > 1),
         )
@@ -153,21 +170,21 @@ class NativeCall:
     def _split(self, name: str, array: jax.Array, parts: int) -> jax.Array:
         if self._shards_groups:
             array = jnp.broadcast_to(array, (self.groups[0], *array.shape[1:]))
-        if (axis := self.row_axis(name)) is None or parts == 1:
+        if (axis := self._cut_axis(name)) is None or parts == 1:
             return jax.lax.broadcast(array, (parts,))
         axis += len(self.groups)
         shape = (*array.shape[:axis], parts, array.shape[axis] // parts, *array.shape[axis + 1 :])
         return jnp.moveaxis(array.reshape(shape), axis, 0)
 
     def _spec_of_parts(self, name: str, shape: Shape, dtype: np.dtype, parts: int) -> Spec:
-        if parts > 1 and (axis := self.row_axis(name)) is not None:
+        if parts > 1 and (axis := self._cut_axis(name)) is not None:
             shape = (*shape[:axis], shape[axis] // parts, *shape[axis + 1 :])
         elif parts > 1:
             dtype = FLOAT32  # Rounded only after the parts are added up.
         return Spec((parts, *self.groups, *shape), dtype)
 
     def _join(self, name: str, array: jax.Array) -> jax.Array:
-        if (axis := self.row_axis(name)) is None:
+        if (axis := self._cut_axis(name)) is None:
             return array
         axis += len(self.groups)
         return array[0] if len(array) == 1 else jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)

@@ -31,6 +31,7 @@ class Operand(NamedTuple):
     role: Role
     row_axis: int | None = None  # Rows are independent examples, of which there may as well be more.
     reused_by: str | None = None  # A result that may be written over it.
+    column_axis: int | None = None  # Columns are independent too, but each has weights of its own.
 
 
 def derivative(name: str) -> str:
@@ -58,6 +59,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def shapes(self, operands: Specs) -> Specs:
         """Of the results, and of all that can be saved."""
+
+    @abc.abstractmethod
+    def work(self, operands: Specs) -> float:
+        """What the forward pass costs XLA, in multiply-adds or work that takes as long."""
 
     @abc.abstractmethod
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
@@ -100,9 +105,17 @@ class Operation(abc.ABC):
         """
         raise NotImplementedError
 
-    def mixes_rows(self) -> bool:
-        """Whether one row's results depend on the other rows."""
+    def joins_rows(self, groups: int) -> bool:
+        """Whether a mapped axis may join the rows of a call that has this many group axes."""
+        return True
+
+    def maps_by_rules(self, changing: set[str]) -> bool:
+        """Whether a `vmap` that changes these buffers, not all with rows, does better on its parts than on groups."""
         return False
+
+    def factors(self) -> tuple[str, str] | None:
+        """The operands of the product that a `checkpoint` policy takes it for."""
+        return None
 
     def is_linear_in(self, names: set[str]) -> bool:
         """Whether it may be transposed in these operands together."""
@@ -115,8 +128,8 @@ class Operation(abc.ABC):
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:
         """Each operand, and the derivative of each."""
-        own = {name: Buffer(one.row_axis, one.reused_by) for name, one in self.operands.items()}
-        return {derivative(name): Buffer(one.row_axis) for name, one in own.items()} | own
+        own = {name: Buffer(one.row_axis, one.column_axis, one.reused_by) for name, one in self.operands.items()}
+        return {derivative(name): one._replace(reused_by=None) for name, one in own.items()} | own
 
 
 INPUTS = (Role.INPUT, Role.FLAGS)

@@ -3,17 +3,23 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.export
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jax_xsmm._core.arguments import Arrays, Shape
-from jax_xsmm._core.native_call import NativeCall, Spec, Specs, like
+from jax_xsmm._core.machine import always_native
+from jax_xsmm._core.native_call import Context, NativeCall, Spec, Specs, like
 from jax_xsmm._core.operation import Names, Operation, Role, derivative
 from jax_xsmm._core.sharding import vary_together
+
+# Below this, XLA's own code ends before a foreign call has started, and fuses with its neighbours too.
+LEAST_NATIVE_WORK = 1 << 15
 
 
 def _define(name: str) -> Primitive:
@@ -64,6 +70,16 @@ class Pass(abc.ABC):
             for name, (shape, dtype) in self._member_specs(self.members(inputs)).items()
         }
 
+    def work(self, inputs: Sequence[Any]) -> float:
+        """Of the forward pass over all groups. A symbolic size counts as large."""
+        if any(jax.export.is_symbolic_dim(size) for array in inputs for size in array.shape):
+            return math.inf
+        return math.prod(self.group_shape(inputs)) * self.operation.work(self.members(inputs))
+
+    def is_small(self, inputs: Sequence[Any]) -> bool:
+        """Whether a foreign call would cost more than it saves. Only lowering may ask: `vmap` can still enlarge it."""
+        return not always_native.value and self.work(inputs) < LEAST_NATIVE_WORK
+
     def bind(self, inputs: Sequence[Any]) -> Arrays:
         return dict(zip(self.specs(inputs), self.PRIMITIVE.bind(*inputs, step=self)))
 
@@ -78,8 +94,8 @@ class Pass(abc.ABC):
 
         return _over_groups(member, self.groups, inputs)
 
-    def _call(self, inputs: Sequence[jax.Array], devices: int) -> tuple[NativeCall, Arrays, Specs]:
-        call = NativeCall(self.group_shape(inputs), self.operation.buffers, devices)
+    def _call(self, inputs: Sequence[jax.Array], context: Context) -> tuple[NativeCall, Arrays, Specs]:
+        call = NativeCall(self.group_shape(inputs), self.operation.buffers, self.work(inputs), context)
         return call, dict(zip(self.inputs, inputs)), self._member_specs(self.members(inputs))
 
 
@@ -114,8 +130,8 @@ class Forward(Pass):
         specs = {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
         return self.operation.equations(arrays, tuple(self._member_specs(specs)))
 
-    def natively(self, *inputs: jax.Array, devices: int) -> list[jax.Array]:
-        call, arrays, specs = self._call(inputs, devices)
+    def natively(self, *inputs: jax.Array, context: Context) -> list[jax.Array]:
+        call, arrays, specs = self._call(inputs, context)
         outputs = self.operation.forward(call, arrays, specs)
         return [outputs[name] for name in specs]
 
@@ -164,8 +180,8 @@ class Backward(_Derivative):
     def _member(self, arrays: Arrays) -> Arrays:
         return self._apply(self.operation.gradients, arrays)
 
-    def natively(self, *inputs: jax.Array, devices: int) -> list[jax.Array]:
-        call, arrays, specs = self._call(inputs, devices)
+    def natively(self, *inputs: jax.Array, context: Context) -> list[jax.Array]:
+        call, arrays, specs = self._call(inputs, context)
         gradients = self.operation.backward(call, arrays, specs)
         return [gradients[name] for name in specs]
 

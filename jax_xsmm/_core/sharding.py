@@ -21,16 +21,38 @@ def spec_of(array: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(array).sharding.spec)
 
 
+def unless_used(axes: Any, *others: Any) -> Any:
+    """These mesh axes, or None if one of them is among the others."""
+    return None if {*jax.tree.leaves(axes)} & {*jax.tree.leaves(others)} else axes
+
+
 def product_spec(rows: Sequence[Any], columns: Any) -> jax.P:
     """A product's result is sharded as its operands' outer axes are. A mesh axis that both use stays with the rows."""
-    return jax.P(*rows, None if {*jax.tree.leaves(rows)} & {*jax.tree.leaves(columns)} else columns)
+    return jax.P(*rows, unless_used(columns, rows))
+
+
+def _explicit_mesh(operands: Any) -> Any:
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    return next((mesh for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if mesh.explicit_axes), None)
+
+
+def on_shards(
+    function: Callable[..., Results], operands: Sequence[Any], in_specs: Sequence[jax.P], spec: jax.P
+) -> Results:
+    """Calls `function` on each device's share of the operands, some of which must be on an Explicit mesh."""
+    mesh = _explicit_mesh(operands)
+
+    def sharded(*operands: Any) -> Results:
+        with jax.sharding.use_abstract_mesh(mesh):
+            shares = [None if one is None else jax.sharding.reshard(one, own) for one, own in zip(operands, in_specs)]
+            return jax.shard_map(function, out_specs=spec, axis_names=set(mesh.explicit_axes))(*shares)
+
+    return jax.jit(sharded)(*operands)
 
 
 def on_auto_axes(function: Callable[[Operands], Results], operands: Operands, specs: Any) -> Results:
     """Calls `function`, leaving it to XLA to shard what happens inside, and gives its results these specs."""
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
-    mesh = next((mesh for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if mesh.explicit_axes), None)
-    if mesh is None:
+    if (mesh := _explicit_mesh(operands)) is None:
         return function(operands)
 
     def on_mesh(array: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
-from jax_xsmm._core.fallback import falling_back
+from jax_xsmm._core.fallback import default_algorithm, falling_back, is_algorithm
 from jax_xsmm._ops.dense.native import dense
 
 
@@ -43,13 +44,16 @@ def type_reasons(types: Iterable[np.dtype], *inputs: Any) -> dict[str, bool]:
     }
 
 
-def is_algorithm(precision: Any) -> bool:
-    """XLA's CPU backend ignores a plain precision, but not a dot algorithm."""
-    named = isinstance(precision, str) and precision in jax.lax.DotAlgorithmPreset.__members__
-    if named or isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
-        return True
-    jax.tree.map(jax.lax.Precision, precision)  # Rejects a misspelt name, as Flax's product would.
-    return False
+def precision_reasons(precision: Any = None) -> dict[str, bool]:
+    if not is_algorithm(precision):
+        jax.tree.map(jax.lax.Precision, precision)  # Rejects a misspelt name, as Flax's product would.
+    return {"its precision is an algorithm": is_algorithm(precision) or bool(default_algorithm())}
+
+
+def reason_to_stand_aside() -> str | None:
+    """Quantisation and LoRA libraries such as Qwix replace JAX's product, or its code, while a model runs."""
+    source = getattr(getattr(jax.lax.dot_general, "__code__", None), "co_filename", "")
+    return None if Path(source).is_relative_to(Path(jax.__file__).parent) else "jax.lax.dot_general is patched"
 
 
 def fused(activation: Activation) -> tuple[str | None, Callable[[jax.Array], jax.Array]]:

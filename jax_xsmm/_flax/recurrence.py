@@ -12,7 +12,7 @@ from flax.linen.recurrent import flip_sequences
 
 from jax_xsmm._core import arguments
 from jax_xsmm._core.arguments import FLOAT32, static
-from jax_xsmm._flax.common import fused, promoted, type_reasons
+from jax_xsmm._flax.common import fused, precision_reasons, promoted, type_reasons
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 
 
@@ -27,10 +27,7 @@ class Episodes:
 
     @classmethod
     def of(cls, inputs: jax.Array, resets: Any, feature_axes: int, reverse: bool) -> "Episodes":
-        resets = arguments.array("resets", resets, inputs.shape[:-feature_axes])
-        if resets.dtype != bool:
-            raise TypeError(f"resets must be booleans, got {resets.dtype}")
-        return cls(jnp.asarray(inputs), resets, reverse)
+        return cls(jnp.asarray(inputs), arguments.flags("resets", resets, inputs.shape[:-feature_axes]), reverse)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,6 +46,12 @@ class Episodes:
 
         carry, y = cell(carry if self.reverse else jax.tree.map(cut, carry), self.inputs)
         return jax.tree.map(cut, carry) if self.reverse else carry, y
+
+
+def with_whole_lengths(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Flax indexes with `seq_lengths`, so it takes no floats."""
+    lengths = keywords.get("seq_lengths")
+    return keywords if lengths is None else keywords | {"seq_lengths": arguments.counts("seq_lengths", lengths)}
 
 
 class SequenceOptions(NamedTuple):
@@ -70,8 +73,8 @@ def cell_reasons(cell: Any, kind: str | None) -> dict[str, bool]:
     if kind is None:
         return {f"the kernels do not know the step of {type(cell).__name__}": True}
     if kind == "rnn":
-        return {"its activation_fn is custom": fused(cell.activation_fn)[0] is None}
-    return {
+        return precision_reasons() | {"its activation_fn is custom": fused(cell.activation_fn)[0] is None}
+    return precision_reasons() | {
         "its gate_fn is custom": cell.gate_fn is not jax.nn.sigmoid,
         "its activation_fn is custom": cell.activation_fn is not jax.nn.tanh,
     }
@@ -121,7 +124,7 @@ class Recurrence:
                 recurrent_kernel += jnp.eye(len(recurrent_kernel), dtype=FLOAT32)
             outputs, carry = rnn(x, kernel, recurrent_kernel, bias, activation=self.cell.activation_fn, **common)
         if options.reverse and not options.keep_order:
-            lengths = None if lengths is None else jnp.clip(lengths.astype(int), 0, steps)
+            lengths = None if lengths is None else jnp.clip(lengths, 0, steps)
             outputs = flip_sequences(outputs, lengths, len(batch), options.time_major)
         return (carry, outputs) if options.return_carry else outputs
 

@@ -39,6 +39,8 @@ def _pass_entry(step: Pass, inputs: list[Any]) -> Entry:
     arrays = " -> ".join(", ".join(f"{name} {describe(array)}" for name, array in side.items()) for side in sides)
     if (platform := jax.default_backend()) != "cpu":
         return Entry(name, arrays, False, f"fallback: jx.reference, as the platform is {platform}")
+    if step.is_small(inputs):
+        return Entry(name, arrays, False, "XLA: too small to pay for a foreign call")
     if isinstance(step, Tangent):
         products = [entry for entry in _entries(jax.make_jaxpr(step.by_rules)(*inputs).jaxpr) if entry.native]
         if not products:

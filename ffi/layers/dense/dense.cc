@@ -41,7 +41,8 @@ class Backward {
         part_rows_(CeilDiv(dense.rows, parts_)),
         chunk_rows_(EvenPiece(part_rows_, ChunkLimit())),
         transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
-        dkernel_(gradients.dkernel, dense.inputs, dense.outputs, parts_, chunk_rows_ == dense.rows),
+        dkernel_(gradients.dkernel, gradients.transposes_dkernel ? dense.outputs : dense.inputs,
+                 gradients.transposes_dkernel ? dense.inputs : dense.outputs, parts_, chunk_rows_ == dense.rows),
         dbias_(gradients.dbias, dense.outputs, parts_) {}
 
   void Run(Team& team) const {
@@ -53,11 +54,12 @@ class Backward {
  private:
   Index ChunkLimit() const {
     if (!small_) return std::max<Index>((4 << 20) / (dense_.outputs + 1), 1024);
-    return std::clamp<Index>(L2Bytes() / 4 / kWordBytes / (dense_.outputs + 1), 64, 512);
+    const Index narrow = 16384 / (dense_.inputs + dense_.outputs + 1);  // Enough to pay for planning the products.
+    return std::max(std::clamp<Index>(L2Bytes() / 4 / kWordBytes / (dense_.outputs + 1), 64, 512), narrow);
   }
 
   std::optional<Format> TransposedFormat() const {
-    if (!gradients_.dx || chunk_rows_ == dense_.rows) return {};
+    if (!gradients_.dx || chunk_rows_ == dense_.rows || dense_.inputs <= kNarrow) return {};
     return Weights::FormatFor(backend_, dense_.compute, chunk_rows_);
   }
 
@@ -65,7 +67,7 @@ class Backward {
     const Index inputs = dense_.inputs, outputs = dense_.outputs;
     const Index first = std::min(dense_.rows, part * part_rows_), end = std::min(dense_.rows, first + part_rows_);
     const bool makes_dz = dense_.activation != Activation::kNone && (gradients_.dx || dkernel_);
-    const Index dz_stride = outputs < kPanel ? outputs : PaddedStride(outputs);
+    const Index dz_stride = outputs < kShortRow ? outputs : PaddedStride(outputs);
     const Scratch dz_buffer(makes_dz * chunk_rows_ * dz_stride, dense_.compute);
     double* const dbias = dbias_.Part(part);
     Index row = first;
@@ -87,15 +89,16 @@ class Backward {
                   .out = {gradients_.dx + row * inputs, inputs}});
       }
       if (dkernel_) {
-        Multiply(backend_, team,
-                 {.rows = inputs,
+        Gemm gemm{.rows = inputs,
                   .columns = outputs,
                   .depth = rows,
                   .compute = dense_.compute,
                   .a = Operand::ByColumns({dense_.x + row * inputs, inputs}),
                   .b = Operand::ByColumns(dz),
                   .out = dkernel_.Part(part),
-                  .start = row == first ? Start::kZero : Start::kAdd});
+                  .start = row == first ? Start::kZero : Start::kAdd};
+        if (gradients_.transposes_dkernel) std::swap(gemm.rows, gemm.columns), std::swap(gemm.a, gemm.b);
+        Multiply(backend_, team, gemm);
       }
       row += rows;
     } while (row < end);

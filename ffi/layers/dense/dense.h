@@ -17,7 +17,8 @@ struct Dense {
 
 struct DenseGradients {
   Pointer dy;
-  Pointer dx, dkernel, dbias;  // Each only if wanted. dx needs the kernel, and dkernel needs x.
+  Pointer dx, dkernel, dbias;       // Each only if wanted. dx needs the kernel, and dkernel needs x.
+  bool transposes_dkernel = false;  // Whether it is [outputs, inputs].
 };
 
 void DenseForward(const Backend& backend, Team& team, const Dense& dense, const float* bias, Pointer y);

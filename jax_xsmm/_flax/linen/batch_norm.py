@@ -26,7 +26,9 @@ def run_batch_norm(
     used = {"scale": module.use_scale, "bias": module.use_bias}
     out_dtype = common.promoted(module.dtype, x, *(parameter_type(module, name, used[name]) for name in used))
     reasons = normalization.epsilon_reasons(module.epsilon)
-    if reason := common.first_reason(reasons | common.type_reasons([common.promoted(None, x), out_dtype])):
+    if reason := common.reason_to_stand_aside() or common.first_reason(
+        reasons | common.type_reasons([common.promoted(None, x), out_dtype])
+    ):
         y = common.on_flax(module, reason, x, lambda: stock(x, use_running_average, mask=mask))
         return common.finish(y, activation, residual)
 

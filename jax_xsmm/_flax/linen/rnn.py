@@ -10,9 +10,11 @@ from flax.traverse_util import flatten_dict
 
 from jax_xsmm._flax import common
 from jax_xsmm._flax.linen.module import Stock, unwrapped
-from jax_xsmm._flax.recurrence import Episodes, Recurrence, SequenceOptions, cell_reasons
+from jax_xsmm._flax.recurrence import Episodes, Recurrence, SequenceOptions, cell_reasons, with_whole_lengths
 
 _Shapes = dict[tuple[str, ...], tuple[int, ...]]  # Of variables, by path.
+
+_STOCK_CALL = nn.RNN.__call__  # Taken now, as a user may put our class in the place of Flax's.
 
 # Each cell's kind, and the suffixes of its input ("i") and recurrent ("h") layers.
 _CELLS = {
@@ -54,7 +56,8 @@ def _step_through_episodes(call: Stock, args: Any, kwargs: Any, context: Any) ->
 
 
 def run_rnn(module: Any, stock: Stock, inputs: Any, *, resets: Any = None, **arguments: Any) -> Any:
-    common.check_keywords(nn.RNN.__call__, arguments)
+    common.check_keywords(_STOCK_CALL, arguments)
+    arguments = with_whole_lengths(arguments)
     cell, options = module.cell, SequenceOptions.of(module, arguments)
 
     def on_flax(reason: str) -> Any:
@@ -66,7 +69,8 @@ def run_rnn(module: Any, stock: Stock, inputs: Any, *, resets: Any = None, **arg
 
     kind, _ = _CELLS.get(type(cell).__call__, (None, ""))
     shared = in_filter(module.variable_broadcast, "params") and not module.variable_axes
-    if reason := common.first_reason(cell_reasons(cell, kind) | {"its variables change with time": not shared}):
+    reasons = cell_reasons(cell, kind) | {"its variables change with time": not shared}
+    if reason := common.reason_to_stand_aside() or common.first_reason(reasons):
         return on_flax(reason)
 
     x, carry = jnp.asarray(inputs), arguments.get("initial_carry")

@@ -44,7 +44,7 @@ class BatchNorm(nnx.BatchNorm):
             "use_running_average is not set": frozen is None,  # Flax has the error for that.
             "its features lie along several axes": shape != mean.shape and len(shape) > 1,
         }
-        if reason := common.first_reason(reasons | common.type_reasons([dtype], x)):
+        if reason := common.reason_to_stand_aside() or common.first_reason(reasons | common.type_reasons([dtype], x)):
             y = common.on_flax(self, reason, x, lambda: stock(x, use_running_average, mask=mask))
             return common.finish(y, self.fused_activation, residual)
 

@@ -19,8 +19,7 @@ def linear_reasons(linear: Any) -> dict[str, bool]:
     return {
         "its dot_general is custom": linear.dot_general is not jax.lax.dot_general,
         "its promote_dtype is custom": linear.promote_dtype is not promote_dtype,
-        "its precision is an algorithm": common.is_algorithm(linear.precision),
-    }
+    } | common.precision_reasons(linear.precision)
 
 
 class Linear(nnx.Linear):
@@ -34,12 +33,19 @@ class Linear(nnx.Linear):
         self.fused_activation = activation
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        kernel, bias, stock = value_of(self.kernel), value_of(self.bias), super().__call__
+        stock = super().__call__
+
+        def on_flax(reason: str) -> jax.Array:
+            y = common.on_flax(self, reason, inputs, lambda: stock(inputs, out_sharding))
+            return common.finish(y, self.fused_activation)
+
+        if reason := common.reason_to_stand_aside():
+            return on_flax(reason)
+        kernel, bias = value_of(self.kernel), value_of(self.bias)
         compute = common.promoted(self.dtype, jnp.asarray(inputs), kernel, bias)
         product = common.promoted(self.preferred_element_type, compute)
         reasons = linear_reasons(self) | {"it has an out_sharding": out_sharding is not None}
         if reason := common.first_reason(reasons | common.type_reasons([compute, product], inputs)):
-            y = common.on_flax(self, reason, inputs, lambda: stock(inputs, out_sharding))
-            return common.finish(y, self.fused_activation)
+            return on_flax(reason)
         out_dtype = product if bias is None else jnp.result_type(product, compute)
         return common.dense_layer(inputs, kernel, bias, self.fused_activation, compute, out_dtype)

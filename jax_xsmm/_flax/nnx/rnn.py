@@ -10,7 +10,17 @@ from flax import nnx
 
 from jax_xsmm._flax import common
 from jax_xsmm._flax.nnx.linear import Linear, linear_reasons
-from jax_xsmm._flax.recurrence import Episodes, Recurrence, SequenceOptions, cell_reasons, with_halves
+from jax_xsmm._flax.recurrence import (
+    Episodes,
+    Recurrence,
+    SequenceOptions,
+    cell_reasons,
+    with_halves,
+    with_whole_lengths,
+)
+
+# Taken now, as a user may put our classes in the place of Flax's.
+_STOCK_CALL, _STOCK_LINEAR_CALL = nnx.RNN.__call__, nnx.Linear.__call__
 
 # Each cell's kind, and the names of its input and recurrent layers.
 _CELLS = {
@@ -24,22 +34,33 @@ _CELLS = {
 def _is_as_built(linear: Any, cell: Any, has_bias: bool) -> bool:
     """Whether a layer inside a cell is what the cell's constructor made: nnx lets users replace it."""
     return (
-        type(linear).__call__ in (nnx.Linear.__call__, Linear.__call__)
+        type(linear).__call__ in (_STOCK_LINEAR_CALL, Linear.__call__)
         and not any(linear_reasons(linear).values())
         and getattr(linear, "fused_activation", None) is None
         and (linear.dtype, linear.preferred_element_type, linear.bias is not None) == (cell.dtype, None, has_bias)
     )
 
 
+def _has_other_variables(cell: Any, layers: list[Any]) -> bool:
+    """A subclass that leaves the step to Flax may hold more beside the gates, such as a learned carry."""
+    known = {id(variable) for layer in layers for variable in (layer.kernel, layer.bias)}
+    nodes = (node for _, node in nnx.iter_graph(cell if "__call__" in vars(type(cell)) else layers))
+    return any(
+        isinstance(one, nnx.Variable) and not isinstance(one, nnx.RngState) and id(one) not in known for one in nodes
+    )
+
+
 def _recurrence(cell: Any) -> Recurrence | str:
     """The cell's parameters, or the reason why the kernels cannot take its steps."""
     kind, *names = _CELLS.get(type(cell).__call__, (None,))
-    if reason := common.first_reason(cell_reasons(cell, kind)):
+    if reason := common.reason_to_stand_aside() or common.first_reason(cell_reasons(cell, kind)):
         return reason
     inputs, recurrent = ([getattr(cell, name) for name in side] for side in names)
     biased, unbiased = (recurrent, inputs) if kind == "lstm" else (inputs, recurrent)
     if not all(_is_as_built(one, cell, side is biased) for side in (biased, unbiased) for one in side):
         return "a layer inside its cell is custom"
+    if _has_other_variables(cell, [*inputs, *recurrent]):
+        return "its cell has other variables than Flax gives it"
     kernels = ([linear.kernel[...] for linear in side] for side in (inputs, recurrent))
     return Recurrence(cell, str(kind), next(kernels), next(kernels), [linear.bias[...] for linear in biased])
 
@@ -59,15 +80,15 @@ class _EpisodicCell(nnx.Module):
 
 
 def run_rnn(module: Any, inputs: Any, *, resets: Any = None, **arguments: Any) -> Any:
-    common.check_keywords(nnx.RNN.__call__, arguments)
-    options = SequenceOptions.of(module, arguments)
+    common.check_keywords(_STOCK_CALL, arguments)
+    options, arguments = SequenceOptions.of(module, arguments), with_whole_lengths(arguments)
 
     def on_flax(reason: str) -> Any:
         layer, steps = module, inputs
         if resets is not None:
             layer, steps = copy.copy(module), Episodes.of(inputs, resets, module.cell.num_feature_axes, options.reverse)
             layer.cell = _EpisodicCell(module.cell)
-        return common.on_flax(module, reason, steps, lambda: nnx.RNN.__call__(layer, steps, **arguments))
+        return common.on_flax(module, reason, steps, lambda: _STOCK_CALL(layer, steps, **arguments))
 
     varies = any(isinstance(axis, int) for _, axis in module.state_axes.items())
     recurrence = "its state changes with time" if varies else _recurrence(module.cell)
@@ -103,7 +124,5 @@ class Bidirectional(nnx.Bidirectional):
 
     def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
         halves: list[Any] = [self.forward_rnn, self.backward_rnn]
-        halves = [
-            functools.partial(run_rnn, half) if type(half).__call__ is nnx.RNN.__call__ else half for half in halves
-        ]
+        halves = [functools.partial(run_rnn, half) if type(half).__call__ is _STOCK_CALL else half for half in halves]
         return super(Bidirectional, with_halves(self, halves, resets)).__call__(inputs, **arguments)

@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, only, present
-from jax_xsmm._core.fallback import on_reference
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, only, present
+from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
 from jax_xsmm._core.passes import apply
@@ -19,6 +19,7 @@ from jax_xsmm._ops.batch_norm import equations, spec
 from jax_xsmm._ops.batch_norm.statistics import Statistics, inverse_deviation, large_unit, merge_stacked
 from jax_xsmm._ops.batch_norm.view import CHANNEL_AXES, View
 
+_WORK_PER_ELEMENT = 8
 _OPERANDS = [
     Operand("x", Role.INPUT, row_axis=0),
     Operand("mask", Role.FLAGS, row_axis=0),
@@ -57,6 +58,9 @@ class BatchStatistics(Operation):
 
     def shapes(self, operands: Specs) -> Specs:
         return _per_channel(operands["x"].shape, *Statistics._fields)
+
+    def work(self, operands: Specs) -> float:
+        return _WORK_PER_ELEMENT * math.prod(operands["x"].shape)
 
     def saves(self, moving: Names) -> Names:
         return "mean", "count"
@@ -109,8 +113,11 @@ class BatchNorm(Operation):
     def _measured(self) -> Names:
         return (*Statistics._fields, "inverse") if self.measures else ()
 
-    def mixes_rows(self) -> bool:
-        return self.measures
+    def work(self, operands: Specs) -> float:
+        return _WORK_PER_ELEMENT * math.prod(operands["x"].shape)
+
+    def joins_rows(self, groups: int) -> bool:
+        return not self.measures
 
     def forgets(self) -> dict[str, str]:
         """With ReLU the signs of `y` replace the residual. With no residual they are recomputed from `x`."""
@@ -195,16 +202,16 @@ def _statistics_in(results: Arrays, batch: spec.Batch) -> Statistics:
 
 
 def measure(batch: spec.Batch) -> Statistics:
-    if batch.x.dtype not in NATIVE_FLOATS:
-        return on_reference("batch_statistics", equations.measure, batch, batch.x.dtype)
+    if reason := reason_to_fall_back(batch.x.dtype, multiplies=False):
+        return on_reference("batch_statistics", equations.measure, batch, reason)
     operands = jax.tree.map(View.of(batch).full, present(x=batch.x, mask=batch.mask))
     return _statistics_in(apply(BatchStatistics(), **operands), batch)
 
 
 def evaluate(layer: spec.Layer) -> tuple[jax.Array, Statistics]:
     batch, given = layer.batch, layer.statistics
-    if batch.x.dtype not in NATIVE_FLOATS:
-        return on_reference("batch_norm", equations.evaluate, layer, batch.x.dtype)
+    if reason := reason_to_fall_back(batch.x.dtype, multiplies=False):
+        return on_reference("batch_norm", equations.evaluate, layer, reason)
     view = View.of(batch)
     full = present(x=batch.x, residual=layer.residual)
     if len({array.dtype for array in full.values()}) > 1:  # The kernels take one type, and float32 holds both.

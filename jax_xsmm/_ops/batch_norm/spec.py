@@ -24,6 +24,7 @@ class Batch:
     x: jax.Array
     mask: jax.Array | None
     axes: tuple[int, ...] = static()  # The channel axes, in the order that they have in x.
+    examples: int = static(0)  # The axis to divide among devices, unless it is a channel axis.
 
     @property
     def channels(self) -> tuple[int, ...]:
@@ -66,7 +67,8 @@ def _checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
         raise ValueError(f"axis {axis} repeats an axis of x, whose shape is {x.shape}")
     if mask is not None:
         mask = jax.lax.broadcast_to_rank(arguments.broadcastable("mask", mask, x.shape).astype(bool), x.ndim)
-    return Batch(x, mask, axes)
+    sharded = [axis for axis, mesh_axes in enumerate(spec_of(x)) if mesh_axes and axis not in axes]
+    return Batch(x, mask, axes, min(sharded, default=0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ CHANNEL_AXES = (2, 4)
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """`x` as the operations see it. Only a pattern of axes that no usual layout has takes a transpose."""
+    """Only a pattern of axes that no usual layout has, or a sharded inner axis, takes a transpose."""
 
     order: tuple[int, ...]
     transposed: Shape
@@ -24,7 +24,8 @@ class View:
 
     @classmethod
     def of(cls, batch: Batch) -> "View":
-        for order in (tuple(range(batch.x.ndim)), batch.reduced_axes + batch.axes):
+        for axes in (range(batch.x.ndim), batch.reduced_axes + batch.axes):
+            order = tuple(sorted(axes, key=lambda axis: not axis == batch.examples > 0))
             pattern = "".join("c" if axis in batch.axes else "r" for axis in order)
             if match := re.fullmatch("(r?)(r*?)(c*?)(r*?)(c*)", pattern):
                 break

@@ -8,7 +8,8 @@ from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.arguments import FLOAT32, Arrays
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.brgemm import spec
-from jax_xsmm._ops.brgemm.spec import BINARY_OPS, INTEGER_RESULTS, Product
+from jax_xsmm._ops.brgemm.spec import BINARY_OPS, BYTES, INTEGER_RESULTS, Product
+from jax_xsmm._ops.product.equations import precision
 
 
 def sums_of(arrays: Arrays, wide: np.dtype) -> jax.Array:
@@ -17,7 +18,7 @@ def sums_of(arrays: Arrays, wide: np.dtype) -> jax.Array:
         a -= arrays["a_zero_point"][None].astype(wide)
     if "b_zero_point" in arrays:
         b -= arrays["b_zero_point"][None].astype(wide)
-    return jnp.einsum("imk,ikn->mn", a, b, precision="highest")
+    return jnp.einsum("imk,ikn->mn", a, b, precision="highest" if arrays["a"].dtype in BYTES else precision())
 
 
 def _convert(values: jax.Array, out_dtype: np.dtype) -> jax.Array:

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only, present, total
-from jax_xsmm._core.fallback import on_reference
+from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, native_result, only, present, total
+from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._core.sharding import vary_together
 from jax_xsmm._ops.brgemm import equations, spec
-from jax_xsmm._ops.product.native import Product
+from jax_xsmm._ops.product.native import Product, product_work
 
 _POST_OP_CODES = {name: code for code, name in (*enumerate(activations.NAMES), *enumerate(spec.BINARY_OPS, 64))}
 
@@ -50,6 +50,17 @@ class Brgemm(Operation):
     def shapes(self, operands: Specs) -> Specs:
         shape = operands["a"].shape[1], operands["b"].shape[2]
         return {"y": Spec(shape, self.out_dtype), "sums": Spec(shape, FLOAT32)}
+
+    def work(self, operands: Specs) -> float:
+        (batch, rows, depth), columns = operands["a"].shape, operands["b"].shape[2]
+        return product_work(rows, batch * depth, columns)
+
+    def joins_rows(self, groups: int) -> bool:
+        """Joining copies `a`, and with groups `y` too. A user who maps blocks has laid them out to avoid that."""
+        return groups == 0
+
+    def factors(self) -> tuple[str, str]:
+        return "a", "b"
 
     def is_linear_in(self, names: set[str]) -> bool:
         return set(self.post_ops) <= {None, "add", "mul"} and names - {"c", "bias"} in (set(), {"a"}, {"b"})
@@ -109,8 +120,9 @@ class Brgemm(Operation):
 def evaluate(product: spec.Product) -> jax.Array:
     arrays = dict(product.arrays)
     if not product.integer:
-        if (compute := jnp.result_type(arrays["a"], arrays["b"])) not in NATIVE_FLOATS:
-            return on_reference("brgemm", equations.evaluate, product, compute)
+        compute = jnp.result_type(arrays["a"], arrays["b"])
+        if reason := reason_to_fall_back(compute):
+            return on_reference("brgemm", equations.evaluate, product, reason)
         for name in ("a", "b"):
             arrays[name] = native_operand(arrays[name], compute)
             if f"{name}_zero_point" in arrays:

@@ -8,14 +8,18 @@ import numpy as np
 
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only
-from jax_xsmm._core.fallback import on_reference
+from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import Names, Operand, Operation, Role
+from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
+from jax_xsmm._ops.product.equations import plus_bias
+
+# A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
+_DWARFS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +37,27 @@ class Dense(Operation):
         return [
             Operand("x", Role.INPUT, row_axis=0),
             *self.kernel.declare(),
-            Operand("bias", Role.INPUT),
-            Operand("y", Role.RESULT, row_axis=0),
-            Operand("kept", Role.SAVED, row_axis=0),  # What the activation's derivative is a function of.
+            Operand("transposed_kernel", Role.INTERNAL, column_axis=0),
+            Operand("bias", Role.INPUT, column_axis=0),
+            Operand("y", Role.RESULT, row_axis=0, column_axis=1),
+            Operand(
+                "kept", Role.SAVED, row_axis=0, column_axis=1
+            ),  # What the activation's derivative is a function of.
         ]
 
     def shapes(self, operands: Specs) -> Specs:
         shape = operands["x"].shape[0], self.kernel.shape[1]
         return {"y": Spec(shape, self.out_dtype), "kept": Spec(shape, FLOAT32)}
+
+    def work(self, operands: Specs) -> float:
+        return product.product_work(operands["x"].shape[0], *self.kernel.shape)
+
+    def factors(self) -> tuple[str, str]:
+        return "x", "kernel"
+
+    def maps_by_rules(self, changing: set[str]) -> bool:
+        """Members that share the kernel are rows of one product, though their biases differ."""
+        return not changing & {name for one in self.kernel.declare() for name in (one.name, derivative(one.name))}
 
     def is_linear_in(self, names: set[str]) -> bool:
         return self.activation is None and len(names - {"bias"}) <= 1
@@ -56,7 +73,7 @@ class Dense(Operation):
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         sums = product.multiply(operands["x"], self.kernel.plain(operands), self.compute)
-        z = equations.plus_bias(sums, operands.get("bias"))
+        z = plus_bias(sums, operands.get("bias"))
         y = activations.activate(self.activation, z)
         return {"y": y.astype(self.out_dtype), "kept": z if activations.KEEPS_INPUT[self.activation] else y}
 
@@ -64,18 +81,35 @@ class Dense(Operation):
         factors = kept["x"], self.kernel.plain(kept)
         dsums = product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute)
         if dsums is None:
-            dz = jax.lax.broadcast(moving["bias"], kept["x"].shape[:1])
+            dz = jax.lax.broadcast(moving["bias"].astype(FLOAT32), kept["x"].shape[:1])
         else:
-            dz = equations.plus_bias(dsums, moving.get("bias"))
+            dz = plus_bias(dsums, moving.get("bias"))
         dy = dz if self.activation is None else activations.push(self.activation, kept[self._kept], dz)
         return {"y": dy.astype(self.out_dtype), "kept": dz if activations.KEEPS_INPUT[self.activation] else dy}
 
-    @property
-    def _attributes(self) -> dict[str, int]:
-        return {"activation": activations.NAMES.index(self.activation), "compute": NATIVE_FLOATS.index(self.compute)}
+    def _call(self, call: NativeCall, target: str, arrays: Arrays, operands: Arrays, results: Specs) -> Arrays:
+        """Reads a plain kernel, and writes its gradient, as it lies in memory and on the devices."""
+        (inputs, outputs), rows = self.kernel.shape, call.shape(arrays["x"])[0]
+        if "kernel" in arrays and call.work < math.inf:
+            dwarfs = inputs * outputs >= _DWARFS * rows * (inputs + outputs)
+            call = dataclasses.replace(call, by_columns=dwarfs and outputs % call.context.devices == 0)
+        attributes = {
+            "activation": activations.NAMES.index(self.activation),
+            "compute": NATIVE_FLOATS.index(self.compute),
+        }
+        if "kernel" not in call.context.transposed:
+            return call(target, operands, results, **attributes)
+        operands, results = dict(operands), dict(results)
+        if "kernel" in operands:
+            operands["transposed_kernel"] = operands.pop("kernel").mT  # XLA cancels the two transpositions.
+        if "dkernel" in results:
+            results["dtransposed_kernel"] = Spec((outputs, inputs), results.pop("dkernel").dtype)
+        written = call(target, operands, results, **attributes)
+        return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        return call("dense_forward", operands, outputs, **self._attributes)
+        bias = {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
+        return self._call(call, "dense_forward", operands, operands | bias, outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = only(arrays, "dy"), self.kernel.plain_specs(wanted)
@@ -85,19 +119,22 @@ class Dense(Operation):
             operands["x"] = arrays["x"]
         if "dx" in results:
             operands |= self.kernel.for_backward(arrays)
-        return self.kernel.encode_gradient(call("dense_backward", operands, results, **self._attributes), wanted)
+        bias = {name: own._replace(dtype=FLOAT32) for name, own in only(wanted, "dbias").items()}
+        gradients = self._call(call, "dense_backward", arrays, operands, {**results, **bias})
+        gradients |= {name: gradients[name].astype(wanted[name].dtype) for name in bias}
+        return self.kernel.encode_gradient(gradients, wanted)
 
 
 def evaluate(layer: spec.Layer) -> jax.Array:
-    if layer.compute not in NATIVE_FLOATS:
-        return on_reference("dense", equations.evaluate, layer, layer.compute)
+    if reason := reason_to_fall_back(layer.compute):
+        return on_reference("dense", equations.evaluate, layer, reason)
     *batch, inputs = layer.x.shape
     kernel = KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
     results = apply(
         Dense(kernel, layer.activation, layer.compute, native_result(layer.out_dtype)),
         x=native_operand(layer.x, layer.compute).reshape(math.prod(batch), inputs),
         **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
-        bias=None if layer.bias is None else layer.bias.astype(FLOAT32),
+        bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),
     )
     return results["y"].reshape(*batch, kernel.shape[1]).astype(layer.out_dtype)
 

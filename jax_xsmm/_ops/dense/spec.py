@@ -1,7 +1,8 @@
 """The signature and the checks."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import static
-from jax_xsmm._core.sharding import on_auto_axes, product_spec, spec_of
+from jax_xsmm._core.sharding import on_auto_axes, on_shards, spec_of, unless_used
 from jax_xsmm._ops.kernels.layouts import Kernel, KernelLike, checked_kernel
+from jax_xsmm._ops.product.equations import plus_bias
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +25,11 @@ class Layer:
     activation: str | None = static()
     compute: np.dtype = static()
     out_dtype: np.dtype = static()
+
+
+def finish(layer: Layer, sums: jax.Array) -> jax.Array:
+    """The result, from the whole product."""
+    return activations.activate(layer.activation, plus_bias(sums, layer.bias)).astype(layer.out_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,5 +70,20 @@ class Functions:
         compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel)
         arguments.require_real(compute, bias=bias)
         layer = Layer(x, kernel, bias, activations.name_of(activation), compute, out_dtype)
-        columns = spec_of(kernel)[1] if isinstance(kernel, jax.Array) else None
-        return on_auto_axes(self.evaluate, layer, product_spec(spec_of(x)[:-1], columns))
+        rows, (depth, columns) = spec_of(x)[:-1], spec_of(kernel) if isinstance(kernel, jax.Array) else (None, None)
+        depth, columns = unless_used(depth, rows), unless_used(columns, rows)
+        if depth or columns or any(rows[1:]):
+            return self._on_shards(layer, rows, depth, columns)
+        return on_auto_axes(self.evaluate, layer, jax.P(*rows))
+
+    def _on_shards(self, layer: Layer, rows: Sequence[Any], depth: Any, columns: Any) -> jax.Array:
+        """Each device multiplies the shares that an Explicit mesh has given it, so that nothing is gathered."""
+
+        def share(x: jax.Array, kernel: Kernel, bias: jax.Array | None) -> jax.Array:
+            if depth is None:
+                return self.evaluate(dataclasses.replace(layer, x=x, kernel=kernel, bias=bias))
+            sums = self.evaluate(Layer(x, kernel, None, None, layer.compute, arguments.sum_type(layer.compute)))
+            return finish(dataclasses.replace(layer, bias=bias), jax.lax.psum(sums, depth))
+
+        specs = jax.P(*rows, depth), jax.P(depth, columns) if depth or columns else jax.P(), jax.P(columns)
+        return on_shards(share, (layer.x, layer.kernel, layer.bias), specs, jax.P(*rows, columns))

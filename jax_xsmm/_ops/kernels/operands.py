@@ -33,7 +33,7 @@ class KernelOperand:
 
     def declare(self) -> list[Operand]:
         compressed = operands_of(Role.FLAGS, f"{self.name}_mask", f"{self.name}_values")
-        return operands_of(Role.INPUT, self.name, self._packed) + compressed
+        return [Operand(self.name, Role.INPUT, column_axis=1), Operand(self._packed, Role.INPUT), *compressed]
 
     def encode(self, kernel: Kernel, compute: np.dtype, may_be_compressed: bool = False) -> Arrays:
         if isinstance(kernel, CompressedKernel) and may_be_compressed:

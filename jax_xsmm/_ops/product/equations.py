@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.arguments import sum_type
+from jax_xsmm._core.fallback import default_algorithm
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -27,9 +28,18 @@ def rounded(operand: jax.Array, compute: np.dtype) -> jax.Array:
     return _round(wide, compute)
 
 
+def precision() -> str:
+    """The highest, unless the user has asked for an algorithm."""
+    return default_algorithm() or "highest"
+
+
 def multiply(left: jax.Array, right: jax.Array, compute: np.dtype) -> jax.Array:
     """`[..., C]` by `[C, K]`, in the type of sums."""
-    return jnp.matmul(rounded(left, compute), rounded(right, compute), precision="highest")
+    return jnp.matmul(rounded(left, compute), rounded(right, compute), precision=precision())
+
+
+def plus_bias(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return sums if bias is None else sums + jax.lax.broadcast_to_rank(bias.astype(sums.dtype), sums.ndim)
 
 
 Multiply = Callable[[jax.Array, jax.Array, np.dtype], jax.Array]

@@ -16,6 +16,11 @@ from jax_xsmm._ops.product.equations import rounded
 _AXES = {"x": "nc", "kernel": "ck", "y": "nk"}
 
 
+def product_work(rows: int, depth: int, columns: int) -> float:
+    """Multiply-adds, and as many more as it takes to pass over the rows."""
+    return rows * (depth + 4) * (columns + 4)
+
+
 @dataclasses.dataclass(frozen=True)
 class Product(Operation):
     """One of three matrices from the other two: `y = x @ kernel`, `x = y @ kernel.T` or `kernel = x.T @ y`.
@@ -31,27 +36,31 @@ class Product(Operation):
     def name(self) -> str:
         return "product"
 
-    @property
-    def _factors(self) -> list[str]:
-        return [name for name in _AXES if name != self.result]
-
     def declare(self) -> list[Operand]:
-        roles = dict.fromkeys(self._factors, Role.INPUT) | {self.result: Role.RESULT}
+        roles = dict.fromkeys(self.factors(), Role.INPUT) | {self.result: Role.RESULT}
         return [Operand(name, role, 0 if "n" in _AXES[name] else None) for name, role in roles.items()]
 
     def _sizes(self, operands: Specs) -> dict[str, int]:
-        return {axis: size for name in self._factors for axis, size in zip(_AXES[name], operands[name].shape)}
+        return {axis: size for name in self.factors() for axis, size in zip(_AXES[name], operands[name].shape)}
 
     def shapes(self, operands: Specs) -> Specs:
         sizes = self._sizes(operands)
         return {self.result: Spec(tuple(sizes[axis] for axis in _AXES[self.result]), self.out_dtype)}
 
+    def work(self, operands: Specs) -> float:
+        sizes = self._sizes(operands)
+        return product_work(sizes["n"], sizes["c"], sizes["k"])
+
+    def factors(self) -> tuple[str, str]:
+        left, right = (name for name in _AXES if name != self.result)
+        return left, right
+
     def is_linear_in(self, names: set[str]) -> bool:
         return len(names) <= 1
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        formula = f"{','.join(_AXES[name] for name in self._factors)}->{_AXES[self.result]}"
-        factors = [rounded(operands[name], self.compute) for name in self._factors]
+        formula = f"{','.join(_AXES[name] for name in self.factors())}->{_AXES[self.result]}"
+        factors = [rounded(operands[name], self.compute) for name in self.factors()]
         return {self.result: jnp.einsum(formula, *factors, precision="highest").astype(self.out_dtype)}
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
@@ -75,7 +84,7 @@ class Product(Operation):
         return {name: Product(name, self.compute, kept[name].dtype)(**arrays) for name in wanted}
 
     def __call__(self, **arrays: jax.Array) -> jax.Array:
-        return apply(self, **{name: arrays[name] for name in self._factors})[self.result]
+        return apply(self, **{name: arrays[name] for name in self.factors()})[self.result]
 
 
 def multiply(left: jax.Array, right: jax.Array, compute: np.dtype) -> jax.Array:

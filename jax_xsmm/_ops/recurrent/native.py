@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only, present
-from jax_xsmm._core.fallback import on_reference
+from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
 from jax_xsmm._core.passes import apply
@@ -56,6 +56,13 @@ class Recurrent(Operation):
             | {"record": Spec((steps, rows, self.cell.slots * hidden), FLOAT32)}
         )
 
+    def work(self, operands: Specs) -> float:
+        (major, minor, inputs), (hidden, width) = operands["x"].shape, self.kernels[1].shape
+        return product.product_work(major * minor, inputs + hidden, width)
+
+    def factors(self) -> tuple[str, str]:
+        return "x", "kernel"
+
     def saves(self, moving: Names) -> Names:
         return "h", "record"
 
@@ -98,8 +105,8 @@ class Recurrent(Operation):
 
 
 def evaluate(layer: spec.Layer) -> Arrays:
-    if layer.compute not in NATIVE_FLOATS:
-        return on_reference(layer.cell.kind, equations.evaluate, layer, layer.compute)
+    if reason := reason_to_fall_back(layer.compute):
+        return on_reference(layer.cell.kind, equations.evaluate, layer, reason)
     inputs, hidden = layer.kernel.shape[0], layer.recurrent_kernel.shape[0]
     kernel = KernelOperand("kernel", (inputs, layer.cell.gates * hidden), layer.cell.gates)
     recurrent_kernel = KernelOperand("recurrent_kernel", (hidden, layer.cell.gates * hidden), layer.cell.gates)

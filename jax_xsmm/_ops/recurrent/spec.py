@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -74,14 +73,9 @@ def _checked(
             arguments.require_real(state_type, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
     arguments.require_real(compute, **{name: array for name, array in arrays.items() if name != "x"})
     if lengths is not None:
-        arrays["lengths"] = arguments.array("lengths", lengths, layer.batch)
-        if not jnp.issubdtype(arrays["lengths"].dtype, jnp.integer):
-            raise TypeError(f"lengths must be integers, got {arrays['lengths'].dtype}")
-        arrays["lengths"] = arguments.saturated_int32(arrays["lengths"])
+        arrays["lengths"] = arguments.counts("lengths", lengths, layer.batch)
     if resets is not None:
-        arrays["resets"] = arguments.array("resets", resets, x.shape[:-1])
-        if arrays["resets"].dtype != bool:
-            raise TypeError(f"resets must be booleans, got {arrays['resets'].dtype}")
+        arrays["resets"] = arguments.flags("resets", resets, x.shape[:-1])
     return layer
 
 
@@ -135,9 +129,10 @@ class Functions:
             forget_bias: Added to the forget gate before its sigmoid.
             return_cells: Whether the outputs are the pair `(c, h)` at every step, rather than `h`.
             initial_state: The pair `(c, h)`, each `[..., H]`; zeros by default.
-            lengths: Integers of the batch's shape. Past its length a row's outputs are zero and its state stays.
-            resets: Booleans of `x`'s shape without C. True where an episode starts: no state crosses between it and the
-                step before.
+            lengths: Whole numbers of the batch's shape. Past its length a row's outputs are zero, and its state
+                stays.
+            resets: Booleans or numbers, of `x`'s shape without C. True or non-zero where an episode starts: no state
+                crosses between it and the step before.
             reverse: Whether each row runs from its last valid step to its first. Outputs keep their positions.
             time_major: Whether time is the first axis of `x`, `resets` and the outputs.
             dtype: The type that operands of products are rounded to; by default the promotion of `x` and the kernels.

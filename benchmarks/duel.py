@@ -1,0 +1,72 @@
+"""Races two forms of the same JAX calls, each in a process of its own, and reports the ratios."""
+
+import argparse
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from benchmarks import report
+from benchmarks.race import relative_error
+from benchmarks.worker import ContenderError, Worker
+
+
+class Duel(NamedTuple):
+    """A contender prepares `(name, form)`. The ratio is the baseline's time over the challenger's."""
+
+    name: str
+    group: str
+    challenger: str
+    baseline: str
+    tolerance: float
+
+
+def _seconds(duel: Duel, workers: Sequence[Worker], rounds: int) -> list[float]:
+    for worker, form in zip(workers, (duel.challenger, duel.baseline)):
+        worker.ask("prepare", duel.name, form)
+    answer, expected = (worker.ask("answer") for worker in workers)
+    error = max(relative_error(answer[name], expected[name]) for name in expected)
+    if not error <= duel.tolerance:
+        raise ContenderError(f"answered wrongly: off by {error:.1e}, where {duel.tolerance:g} is allowed")
+    turns = [[worker.ask("median_seconds") for worker in workers] for _ in range(rounds)]
+    return [min(times) for times in zip(*turns)]
+
+
+def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float], options: argparse.Namespace) -> int:
+    chosen = [duel for duel in duels if options.only.search(f"{duel.name}/{duel.challenger}")]
+    if options.list or not chosen:
+        print("\n".join(f"{duel.name}/{duel.challenger}" for duel in chosen) or "no name matches; --list prints them")
+        return int(not chosen)
+    head = ["case", "form", "ms", "baseline ms", "ratio"]
+    rows: list[list[str]] = []
+    ratios: dict[str, list[float]] = {}
+    with Worker(contender) as challenger, Worker(contender) as baseline:
+        setup = report.setup_list(report.describe_machine() | challenger.ask("describe"))
+        print(setup, report.table(head, []), sep="\n\n", flush=True)
+        for duel in chosen:
+            try:
+                ours, theirs = _seconds(duel, (challenger, baseline), options.rounds)
+                ratios.setdefault(duel.group, []).append(theirs / ours)
+                cells = [report.milliseconds(ours), report.milliseconds(theirs), f"{theirs / ours:.2f}"]
+            except ContenderError as error:
+                cells = [str(error), "-", "FAILED"]
+            rows.append([duel.name, duel.challenger, *cells])
+            print(report.table_row(rows[-1]), flush=True)
+
+    means = report.table(
+        ["work", "cases", "mean ratio", "target", "lowest ratio"],
+        (
+            [
+                group,
+                str(len(own)),
+                f"{statistics.geometric_mean(own):.2f}",
+                str(targets.get(group, "-")),
+                f"{min(own):.2f}",
+            ]
+            for group, own in ratios.items()
+        ),
+    )
+    options.output.mkdir(parents=True, exist_ok=True)
+    page = options.output / f"{contender}.md"
+    page.write_text("\n\n".join([setup, means, report.table(head, rows)]) + "\n")
+    print(f"\n{means}\n\nWrote {page}")
+    return int(any(row[-1] == "FAILED" for row in rows))

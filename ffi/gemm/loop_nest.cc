@@ -15,6 +15,7 @@ constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on
 constexpr Index kMostSharedBytes = 64 << 20;
 constexpr Index kLongSum = 4096;      // Beyond this depth, blocks are summed apart to limit rounding.
 constexpr Index kLeastSlabRows = 96;  // Each slab packs b again.
+constexpr Index kOneBlock = 1 << 15;  // Elements of b that stay in any core's cache.
 constexpr Gaps kNoGaps = {};
 
 // Whether the elements are words of this format as they lie in memory.
@@ -23,17 +24,54 @@ bool HasFormat(Type type, Format format) {
                             : format == (type == Type::kBf16 ? Format::kBf16Pairs : Format::kBytes);
 }
 
+bool IsReadableAsRows(const Gemm& gemm, const Engine& engine, const Operand& operand, Format format) {
+  return HasFormat(operand.data.type, format) && operand.depth_stride == 1 &&
+         gemm.depth % ElementsPerWord(engine.b) == 0;
+}
+
+// A tile walks through what it fetches as it does through b, so it takes panels to walk line by line.
+Ahead AheadOfCaller(const Gemm& gemm, Index words) {
+  if (!gemm.b.in_panels || gemm.needed_next.empty() || words == 0) return {};
+  return {gemm.needed_next.data(), CeilDiv(gemm.needed_next.size(), words * kPanelRowBytes), words * kPanelRowBytes};
+}
+
+// A step of a small recurrent layer is over before a plan could be made for it. Returns whether this was such a
+// product.
+bool RunAsOneBlock(const Backend& backend, const Gemm& gemm, const Engine& engine) {
+  const Operand &a = gemm.a, &b = gemm.b;
+  if (!b.in_panels || gemm.batch != 1 || gemm.gaps || gemm.epilogue || gemm.out.origin.type != Type::kF32) return false;
+  if (gemm.depth == 0 || gemm.depth * gemm.columns > kOneBlock || !IsReadableAsRows(gemm, engine, a, engine.a))
+    return false;
+  const Index words = gemm.depth / ElementsPerWord(engine.b);
+  backend.Run(engine.kernel, {.rows = gemm.rows,
+                              .columns = gemm.columns,
+                              .words = words,
+                              .batch = 1,
+                              .a = a.data.as<char>(),
+                              .a_row = a.outer_stride * SizeOf(a.data.type),
+                              .a_batch = 0,
+                              .b = b.data.as<char>(),
+                              .b_word = kPanelRowBytes,
+                              .b_panel = b.outer_stride * SizeOf(b.data.type),
+                              .b_batch = 0,
+                              .c = gemm.out.origin.as<char>(),
+                              .c_row = gemm.out.stride * kWordBytes,
+                              .start = gemm.start,
+                              .ahead = AheadOfCaller(gemm, words)});
+  return true;
+}
+
 // Some rows of a product, with its kernel and its plan.
 class Product {
  public:
-  Product(const Backend& backend, const Gemm& gemm, Index first_row, Index rows, int threads)
+  Product(const Backend& backend, const Gemm& gemm, const Engine& engine, Index first_row, Index rows, int threads)
       : backend_(backend),
         gemm_(gemm),
         gaps_(gemm.gaps ? *gemm.gaps : kNoGaps),
         first_row_(first_row),
         rows_(rows),
-        engine_(ChooseEngine(backend, gemm)),
-        packs_a_(!IsReadableAsRows(gemm.a, engine_.a)),
+        engine_(engine),
+        packs_a_(!IsReadableAsRows(gemm, engine_, gemm.a, engine_.a)),
         right_(ChooseRightSide()),
         plan_(PlanProduct({rows, gemm.columns, gemm.depth, gemm.batch, right_,
                            engine_.IsInner() || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
@@ -124,7 +162,7 @@ class Product {
         const Index following = column + dot.columns;
         dot.ahead = following < end_column ? AheadOfB(following, end_column, depth)
                     : next.entries         ? AheadOfB(first_column, end_column, next)
-                                           : AheadOfCaller(dot.words);
+                                           : AheadOfCaller(gemm_, dot.words);
         for (Index row = first_row; row < end_row; row += dot.rows, dot.ahead = {}) {
           dot.rows = RowsOfBlock(row, end_row);
           PrepareA(row, depth, a_buffer.as<char>(), dot);
@@ -142,24 +180,13 @@ class Product {
             gemm_.b.outer_stride * SizeOf(gemm_.b.data.type)};
   }
 
-  // A tile walks through what it fetches as it does through b, so it takes panels to walk line by line.
-  Ahead AheadOfCaller(Index words) const {
-    if (right_ != RightSide::kPanels || gemm_.needed_next.empty() || words == 0) return {};
-    return {gemm_.needed_next.data(), CeilDiv(gemm_.needed_next.size(), words * kPanelRowBytes),
-            words * kPanelRowBytes};
-  }
-
-  bool IsReadableAsRows(const Operand& operand, Format format) const {
-    return HasFormat(operand.data.type, format) && operand.depth_stride == 1 &&
-           gemm_.depth % ElementsPerWord(engine_.b) == 0;
-  }
-
   RightSide ChooseRightSide() const {
     const Operand& b = gemm_.b;
     if (b.in_panels) return RightSide::kPanels;
     if (b.compressed) return RightSide::kExpanded;
     if (engine_.ReadsPlainB()) return RightSide::kInPlace;
-    if (engine_.IsInner()) return IsReadableAsRows(b, engine_.b) ? RightSide::kInPlace : RightSide::kPacked;
+    if (engine_.IsInner())
+      return IsReadableAsRows(gemm_, engine_, b, engine_.b) ? RightSide::kInPlace : RightSide::kPacked;
     if (b.data.type != Type::kF32 || engine_.b != Format::kF32 || b.outer_stride != 1) return RightSide::kPacked;
     // Packing pays when enough rows share it, unless the matrix's rows are short, aligned and spread over the cache.
     const Index lines = b.depth_stride / kPanel;
@@ -285,11 +312,13 @@ class Product {
 }  // namespace
 
 void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {
+  const Engine engine = ChooseEngine(backend, gemm);
+  if (team.size() == 1 && RunAsOneBlock(backend, gemm, engine)) return;
   // Slabs of rows bound the memory that a takes when it is packed.
   const Index slab =
       EvenPiece(gemm.rows, std::max<Index>((8 << 20) / (gemm.batch * (gemm.depth + 32) + 1), kLeastSlabRows));
   for (Index row = 0; row < gemm.rows; row += slab) {
-    Product(backend, gemm, row, std::min(slab, gemm.rows - row), team.size()).Run(team);
+    Product(backend, gemm, engine, row, std::min(slab, gemm.rows - row), team.size()).Run(team);
   }
 }
 

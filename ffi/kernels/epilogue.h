@@ -27,7 +27,11 @@ inline Words ToIntegers(Vec x, float low, float high) {
       });
     }
   };
-  if (to.origin.type == Type::kS32) {
+  if (to.origin.type == from.origin.type && from.origin.data != to.origin.data) {
+    for (Index row = 0; row < rows && columns; ++row) {
+      __builtin_memcpy(to.Row(row).data, from.Row(row).data, columns * SizeOf(to.origin.type));
+    }
+  } else if (to.origin.type == Type::kS32) {
     each([](Pointer target, Index i, Vec x, auto lanes) {
       Store(target.as<int32_t>() + i, ToIntegers(x, -0x1p31f, 0x1p31f), lanes);
     });

@@ -6,17 +6,28 @@
 namespace jax_xsmm {
 namespace {
 
-// One vector of columns of kRows rows. Stores are whole: what they spill is written over later.
-template <int kRows, class Lanes>
-inline void SmallTile(const SmallProducts& p, const float* a, const float* b, Index b_depth, Vec start, float* c,
-                      Lanes lanes) {
-  Vec sums[kRows];
-  for (int r = 0; r < kRows; ++r) sums[r] = start;
-  for (Index k = 0; k < p.depth; ++k) {
-    const Vec right = LoadFloats(b + k * b_depth, lanes);
-    for (int r = 0; r < kRows; ++r) sums[r] = Fma(Splat(a[r * p.a.outer + k * p.a.depth]), right, sums[r]);
+// Where the lines of a tile lie, which are rows of one member or else members of one row.
+struct SmallLines {
+  const float *a, *b, *bias;
+  Index a_line, b_line, bias_line, b_depth;
+  float* c;
+};
+
+// One vector of columns. Stores are whole: what they spill is written over later.
+template <int kLines, class Lanes>
+inline void SmallTile(const SmallProducts& p, const SmallLines& at, Index first, Lanes lanes) {
+  Vec sums[kLines];
+#pragma GCC unroll 4
+  for (int i = 0; i < kLines; ++i) sums[i] = at.bias ? LoadFloats(at.bias + (first + i) * at.bias_line, lanes) : Vec{};
+  const float *a = at.a + first * at.a_line, *b = at.b + first * at.b_line;
+  for (Index k = 0; k < p.depth; ++k, a += p.a.depth, b += at.b_depth) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kLines; ++i) {
+      sums[i] = Fma(Splat(a[i * at.a_line]), LoadFloats(b + i * at.b_line, lanes), sums[i]);
+    }
   }
-  for (int r = 0; r < kRows; ++r) Store(c + r * p.columns, sums[r]);
+#pragma GCC unroll 4
+  for (int i = 0; i < kLines; ++i) Store(at.c + (first + i) * p.columns, sums[i]);
 }
 
 // Some columns of a b that runs along the depth, as one vector for each depth.
@@ -35,21 +46,23 @@ inline void TurnColumns(const float* b, Index stride, Index depth, Lanes columns
 [[gnu::flatten]] void MultiplySmall(const SmallProducts& arguments) {
   const SmallProducts p = arguments;  // A copy, which the stores cannot alias.
   alignas(64) float turned[kSmallDepth * kLanes];
-  for (Index member = 0; member < p.members; ++member) {
-    const float *const a = p.a.data + member * p.a.member, *const b = p.b.data + member * p.b.member;
-    float* const c = p.c + member * p.rows * p.columns;
+  const bool turns = p.b.outer != 1, by_members = p.rows == 1 && !turns;
+  const Index lines = by_members ? p.members : p.rows;
+  for (Index member = 0; member < (by_members ? 1 : p.members); ++member) {
     const auto multiply = [&](Index column, auto lanes) {
-      const Vec start = p.bias.data ? LoadFloats(p.bias.data + member * p.bias.member + column, lanes) : Vec{};
-      if (p.b.outer != 1) TurnColumns(b + column * p.b.outer, p.b.outer, p.depth, lanes, turned);
-      const float* const right = p.b.outer == 1 ? b + column : turned;
-      const Index right_depth = p.b.outer == 1 ? p.b.depth : kLanes;
-      Index row = 0;
-      for (; row + 4 <= p.rows; row += 4) {
-        SmallTile<4>(p, a + row * p.a.outer, right, right_depth, start, c + row * p.columns + column, lanes);
-      }
-      for (; row < p.rows; ++row) {
-        SmallTile<1>(p, a + row * p.a.outer, right, right_depth, start, c + row * p.columns + column, lanes);
-      }
+      const float* const b = p.b.data + member * p.b.member + column * p.b.outer;
+      if (turns) TurnColumns(b, p.b.outer, p.depth, lanes, turned);
+      const SmallLines at{.a = p.a.data + member * p.a.member,
+                          .b = turns ? turned : b,
+                          .bias = p.bias.data ? p.bias.data + member * p.bias.member + column : nullptr,
+                          .a_line = by_members ? p.a.member : p.a.outer,
+                          .b_line = by_members * p.b.member,
+                          .bias_line = by_members * p.bias.member,
+                          .b_depth = turns ? kLanes : p.b.depth,
+                          .c = p.c + member * p.rows * p.columns + column};
+      Index line = 0;
+      for (; line + 4 <= lines; line += 4) SmallTile<4>(p, at, line, lanes);
+      for (; line < lines; ++line) SmallTile<1>(p, at, line, lanes);
     };
     // The tail goes first, as it spills into the start of the next row.
     const Index whole = p.columns / kLanes * kLanes;

@@ -53,17 +53,17 @@ struct DenseCall {
     const auto layer = [&](Index group, const Operand& weights) {
       return Dense{rows, inputs, outputs, compute, activation, x[group], weights, kept[group]};
     };
-    const double work = products * ProductWork(rows, outputs, inputs);
     if (call.Neighbours() > 1 && kernel.IsPlain() && IsTiny(rows, inputs, outputs)) {
-      const Index in_cache = std::max<Index>(4096 / ((rows + inputs) * outputs + rows * inputs), 1);
-      return call.ForEachRun(work, in_cache, [&](Index group, Index count) {
+      const Index in_cache = std::max<Index>(16384 / ((rows + inputs) * outputs + rows * inputs), 1);
+      return call.ForEachRun(products * MemberWork(rows, inputs, outputs), in_cache, [&](Index group, Index count) {
         together(layer(group, kernel.Whole(group)), group,
                  {count, x.IsShared(), kernel.IsShared(), bias.IsShared(), kept.IsShared(), dy.IsShared()});
       });
     }
-    call.ForEachGroup(work, [&](Index group, const Backend& backend, Team& team) {
-      kernel.Use(group, backend, team, [&](const Operand& weights) { alone(layer(group, weights), group, team); });
-    });
+    call.ForEachGroup(
+        products * ProductWork(rows, outputs, inputs), [&](Index group, const Backend& backend, Team& team) {
+          kernel.Use(group, backend, team, [&](const Operand& weights) { alone(layer(group, weights), group, team); });
+        });
   }
 
   Call& call;

@@ -23,6 +23,11 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def cast(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Under an eager `grad`, `astype` takes as long as a layer even when it changes nothing."""
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
 def _within(integers: Any, dtype: DTypeLike) -> Any:
     own, other = jnp.iinfo(integers.dtype), jnp.iinfo(dtype)
     return integers if own.max <= other.max else integers.clip(max(own.min, other.min), other.max)
@@ -37,7 +42,7 @@ def array(name: str, value: Any, shape: Shape | None = None) -> jax.Array:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
         value = _within(value, jax.dtypes.canonicalize_dtype(value.dtype))  # JAX would wrap 64-bit integers around.
     try:
-        result = jnp.asarray(value)
+        result = value if isinstance(value, jax.Array) else jnp.asarray(value)
     except OverflowError as error:
         raise ValueError(f"{name} holds an integer that is too large: {error}") from error
     except (TypeError, ValueError) as error:

@@ -34,12 +34,13 @@ class Floats {
 void Write(const Backend& backend, SmallProducts products, Pointer out, std::span<const EpilogueStep> steps = {}) {
   if (!out) return;
   const Index size = products.members * products.rows * products.columns;
-  const Scratch sums(size + kPanel);
-  products.c = sums.as();
+  const bool in_place = out.type == Type::kF32 && products.columns % kPanel == 0;
+  const Scratch buffer(!in_place * (size + kPanel));
+  SumBlock block{{in_place ? out : buffer.pointer()}, 0, 0, 1, size};
+  products.c = block.sums.origin.as<float>();
   backend.multiply_small(products);
-  SumBlock block{{sums.pointer()}, 0, 0, 1, size};
   ApplyEpilogue(backend, steps, block);
-  backend.convert(block.sums, {out}, 1, size);
+  if (!in_place) backend.convert(block.sums, {out}, 1, size);
 }
 
 }  // namespace

@@ -8,6 +8,11 @@ namespace jax_xsmm {
 // Whether members of this shape do better together than one by one.
 bool IsTiny(Index rows, Index inputs, Index outputs);
 
+// What one product of such a member costs, in the multiply-adds of a tile.
+constexpr double MemberWork(Index rows, Index inputs, Index outputs) {
+  return 8.0 * (rows * inputs + 4) * (outputs + 4);
+}
+
 // The layer's arrays are those of the first member. The others' follow without gaps, or else are the same.
 struct Members {
   Index count;

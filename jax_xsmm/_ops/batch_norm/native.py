@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, only, present
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast, only, present
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
@@ -17,7 +17,7 @@ from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.batch_norm import equations, spec
 from jax_xsmm._ops.batch_norm.statistics import Statistics, inverse_deviation, large_unit, merge_stacked
-from jax_xsmm._ops.batch_norm.view import CHANNEL_AXES, View
+from jax_xsmm._ops.batch_norm.view import Squeezed, View
 
 _WORK_PER_ELEMENT = 8
 _OPERANDS = [
@@ -29,10 +29,6 @@ _OPERANDS = [
 
 def _per_channel(x: Shape, *names: str) -> dict[str, Spec]:
     return dict.fromkeys(names, Spec(x[2::2], FLOAT32))
-
-
-def _batch(arrays: Arrays) -> spec.Batch:
-    return spec.Batch(arrays["x"], arrays.get("mask"), CHANNEL_AXES)
 
 
 def _measure_in_parts(call: NativeCall, arrays: Arrays, *more: str) -> Arrays:
@@ -66,10 +62,15 @@ class BatchStatistics(Operation):
         return "mean", "count"
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        return equations.measure(_batch(operands))._asdict()
+        squeezed = Squeezed(operands["x"].shape)
+        return squeezed.restore(equations.measure(squeezed.batch(squeezed(operands)))._asdict())
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
-        return equations.statistics_tangents(_batch(kept), kept["mean"], kept["count"], moving["x"])
+        squeezed = Squeezed(kept["x"].shape)
+        kept, moving = squeezed(kept), squeezed(moving)
+        return squeezed.restore(
+            equations.statistics_tangents(squeezed.batch(kept), kept["mean"], kept["count"], moving["x"])
+        )
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         return merge_stacked(Statistics(**_measure_in_parts(call, operands)))._asdict()
@@ -126,24 +127,27 @@ class BatchNorm(Operation):
     def saves(self, moving: Names) -> Names:
         return (*self._measured, "signs") if self.forgets() else self._measured
 
-    def _layer(self, arrays: Arrays) -> spec.Layer:
+    def _layer(self, squeezed: Squeezed, arrays: Arrays) -> spec.Layer:
         given = None if self.measures else Statistics(arrays["mean"], arrays["var"])
         scale, bias, residual = map(arrays.get, ("scale", "bias", "residual"))
-        return spec.Layer(_batch(arrays), scale, bias, residual, given, self.activation, self.epsilon)
+        return spec.Layer(squeezed.batch(arrays), scale, bias, residual, given, self.activation, self.epsilon)
 
     def _inverse(self, arrays: Arrays) -> jax.Array:
         return arrays["inverse"] if self.measures else inverse_deviation(arrays["var"], None, self.epsilon)
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        layer = self._layer(operands)
+        squeezed = Squeezed(operands["x"].shape)
+        layer = self._layer(squeezed, squeezed(operands))
         statistics, inverse = equations.statistics_and_inverse(layer)
         y = equations.normalize(layer, statistics.mean, inverse)
-        signs = {"signs": _pack_bits(jax.lax.collapse(y > 0, 1))} if "signs" in outputs else {}
-        return {"y": y, "inverse": inverse} | statistics._asdict() | signs
+        signs = {"signs": _pack_bits((y > 0).reshape(y.shape[0], math.prod(y.shape[1:])))} if "signs" in outputs else {}
+        return squeezed.restore({"y": y} | only({"inverse": inverse} | statistics._asdict(), *self._measured) | signs)
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
-        positive = _unpack_bits(kept["signs"], kept["x"].shape) if "signs" in kept else None
-        return equations.tangents(self._layer(kept), kept | {"inverse": self._inverse(kept)}, positive, moving)
+        squeezed = Squeezed(kept["x"].shape)
+        kept = squeezed(kept | {"inverse": self._inverse(kept)})
+        positive = _unpack_bits(kept["signs"], squeezed.shape) if "signs" in kept else None
+        return squeezed.restore(equations.tangents(self._layer(squeezed, kept), kept, positive, squeezed(moving)))
 
     def _normalization(self, arrays: Arrays) -> Arrays:
         """What the kernels make `z = (x - mean) * multiplier + bias` from."""
@@ -224,7 +228,7 @@ def evaluate(layer: spec.Layer) -> tuple[jax.Array, Statistics]:
         **jax.tree.map(view.full, full | present(mask=batch.mask)),
         **jax.tree.map(view.per_channel, per_channel),
     )
-    return view.restore(results["y"]).astype(batch.x.dtype), given or _statistics_in(results, batch)
+    return cast(view.restore(results["y"]), batch.x.dtype), given or _statistics_in(results, batch)
 
 
 batch_statistics = public_function(spec.Functions(measure, evaluate).batch_statistics)

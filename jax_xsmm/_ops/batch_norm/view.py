@@ -8,10 +8,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xsmm._core.arguments import FLOAT32, Shape
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast
 from jax_xsmm._ops.batch_norm.spec import Batch
 
-CHANNEL_AXES = (2, 4)
+_FULL = "x", "mask", "residual", "y"
+
+
+class Squeezed:
+    """The operations' arrays without the axes that their layout does not use, over which XLA sums several times slower."""
+
+    def __init__(self, shape: Shape) -> None:
+        kept = [axis for axis, size in enumerate(shape) if axis == 0 or size != 1]
+        self.channel_axes = tuple(index for index, axis in enumerate(kept) if axis in (2, 4))
+        self.shape = tuple(shape[axis] for axis in kept)
+        self._shapes = self.shape, tuple(self.shape[axis] for axis in self.channel_axes)
+        self._originals = shape, shape[2::2]
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        return self._reshaped(arrays, *self._shapes)
+
+    def restore(self, arrays: Arrays) -> Arrays:
+        return self._reshaped(arrays, *self._originals)
+
+    def batch(self, arrays: Arrays) -> Batch:
+        return Batch(arrays["x"], arrays.get("mask"), self.channel_axes)
+
+    def _reshaped(self, arrays: Arrays, full: Shape, per_channel: Shape) -> Arrays:
+        shapes = dict.fromkeys(arrays, per_channel) | dict.fromkeys(_FULL, full)
+        return {name: array if name == "signs" else array.reshape(shapes[name]) for name, array in arrays.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +61,7 @@ class View:
         return jnp.broadcast_to(array.transpose(self.order), self.transposed).reshape(self.shape)
 
     def per_channel(self, array: jax.Array) -> jax.Array:
-        return array.astype(FLOAT32).reshape(self.shape[2::2])
+        return cast(array, FLOAT32).reshape(self.shape[2::2])
 
     def restore(self, y: jax.Array) -> jax.Array:
         return y.reshape(self.transposed).transpose(np.argsort(self.order).tolist())

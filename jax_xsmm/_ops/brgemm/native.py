@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, native_result, only, present, total
+from jax_xsmm._core.arguments import FLOAT32, Arrays, cast, native_operand, native_result, only, present, total
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
@@ -130,7 +130,7 @@ def evaluate(product: spec.Product) -> jax.Array:
     written = product.out_dtype if product.out_dtype in spec.INTEGER_RESULTS else native_result(product.out_dtype)
     operation = Brgemm(product.post_ops, written)
     tall = tuple(name for name in operation.post_operands if arrays[name].shape[0] == arrays["a"].shape[1])
-    return apply(dataclasses.replace(operation, tall=tall), **arrays)["y"].astype(product.out_dtype)
+    return cast(apply(dataclasses.replace(operation, tall=tall), **arrays)["y"], product.out_dtype)
 
 
 brgemm = public_function(spec.Functions(evaluate).brgemm)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
@@ -136,7 +136,7 @@ def evaluate(layer: spec.Layer) -> jax.Array:
         **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
         bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),
     )
-    return results["y"].reshape(*batch, kernel.shape[1]).astype(layer.out_dtype)
+    return cast(results["y"].reshape(*batch, kernel.shape[1]), layer.out_dtype)
 
 
 dense = public_function(spec.Functions(evaluate).dense)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, native_operand, native_result, only, present
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only, present
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, operands_of
@@ -123,14 +123,14 @@ def evaluate(layer: spec.Layer) -> Arrays:
     def typed(name: str, array: jax.Array) -> jax.Array:
         if operation.operands[name].role is Role.FLAGS:
             return array
-        return native_operand(array, layer.compute) if name == "x" else array.astype(FLOAT32)
+        return native_operand(array, layer.compute) if name == "x" else cast(array, FLOAT32)
 
     rows = (math.prod(layer.batch),)
     operands = {name: typed(name, rebatched(name, array, layer.batch, rows)) for name, array in layer.arrays.items()}
     operands |= kernel.encode(layer.kernel, layer.compute)
     operands |= recurrent_kernel.encode(layer.recurrent_kernel, layer.compute)
     results = {name: rebatched(name, array, rows, layer.batch) for name, array in apply(operation, **operands).items()}
-    return results | {name: results[name].astype(layer.out_dtype) for name in layer.cell.outputs}
+    return results | {name: cast(results[name], layer.out_dtype) for name in layer.cell.outputs}
 
 
 lstm = public_function(spec.Functions(evaluate).lstm)

@@ -91,7 +91,10 @@ def _run(evaluate: Evaluate, layer: Layer) -> tuple[Any, Any]:
     results = on_auto_axes(evaluate, layer, specs)
     final = [results[f"final_{name}"] for name in layer.cell.states]
     if "initial_h" in layer.arrays:
-        final = [value.astype(layer.arrays[f"initial_{name}"].dtype) for name, value in zip(layer.cell.states, final)]
+        final = [
+            arguments.cast(value, layer.arrays[f"initial_{name}"].dtype)
+            for name, value in zip(layer.cell.states, final)
+        ]
     outputs = (results["c"], results["h"]) if layer.cell.return_cells else results["h"]
     return outputs, tuple(final) if layer.cell.has_c else final[0]
 

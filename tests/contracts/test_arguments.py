@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, normal
+from support import assert_close, normal, without_kernels
 
 import jax_xsmm as jx
 
-both = pytest.mark.parametrize("library", [jx, jx.reference], ids=["native", "reference"])
+both = pytest.mark.parametrize(
+    "library", [pytest.param(jx, id="native"), without_kernels(jx.reference, id="reference")]
+)
 
 
 @both
@@ -31,6 +33,7 @@ def test_an_empty_batch_ignores_alpha(library):
     assert not library.brgemm(jnp.ones((0, 2, 3)), jnp.ones((0, 3, 4)), alpha=jnp.inf).any()
 
 
+@pytest.mark.no_kernel
 def test_an_empty_part_leaves_a_huge_mean_alone():
     part = jx.Statistics(jnp.array([3e19]), jnp.array([2.0]), jnp.array([5.0]))
     assert_close(jx.merge_statistics([part, jax.tree.map(jnp.zeros_like, part)]), part, 0)
@@ -43,6 +46,7 @@ def test_a_symbolic_size_may_be_mapped():
     assert_close(exported.call(normal(0, 5, 4, 3)), function(normal(0, 5, 4, 3)), 0)
 
 
+@pytest.mark.no_kernel
 def test_counts_below_one_are_weights_too():
     parts = [jx.Statistics(1.0, 1.0, 0.25), jx.Statistics(3.0, 1.0, 0.25)]
     assert_close(jx.merge_statistics(parts), jx.Statistics(2.0, 2.0, 0.5), 0)
@@ -65,6 +69,7 @@ def test_options_may_be_numpy_integers():
 REAL, COMPLEX = np.ones((2, 2), np.float32), np.full((2, 2), 1j, np.complex64)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     "call",
     [
@@ -80,11 +85,13 @@ def test_an_imaginary_part_is_never_dropped(call):
         call()
 
 
+@pytest.mark.no_kernel
 def test_an_array_that_jax_refuses_is_named_with_its_type():
     with pytest.raises(TypeError, match="x must be an array, got ndarray of >f4"):
         jx.dense(REAL.astype(">f4"), REAL)
 
 
+@pytest.mark.no_kernel
 def test_compressing_a_constant_inside_jit_says_what_to_do():
     kernel = jnp.ones((2, 2), jnp.bfloat16)
     with pytest.raises(TypeError, match="outside jit"):

@@ -332,6 +332,7 @@ def test_export(devices, name):
     assert communication(compiled).keys() <= {"all-reduce"}
 
 
+@pytest.mark.no_kernel
 def test_export_needs_the_checks_disabled():
     with pytest.raises(ValueError, match="jax_xsmm_batch_statistics"):
         jax.export.export(jax.jit(jx.batch_statistics))(normal(0, 8, 3))
@@ -362,6 +363,7 @@ with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):
 """
 
 
+@pytest.mark.no_kernel
 def test_the_persistent_cache_serves_another_process_on_another_backend(tmp_path):
     def run(isa, output):
         command = [sys.executable, "-P", "-c", CACHED_PROGRAM, tmp_path / "cache", output]

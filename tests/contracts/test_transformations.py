@@ -1,139 +1,26 @@
-"""Every operation under every transformation, against derivatives of `jx.reference` taken once in float64."""
-
-import functools
-from types import SimpleNamespace
+"""Every operation under JAX's other transformations and settings."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
-from support import assert_close, normal, run_native, wide
+from contracts.cases import TOLERANCE, as_vector, fixture_over, loss_of
+from contracts.operations import OPERATIONS
+from support import assert_close, run_native, targets, wide
 
 import jax_xsmm as jx
 
-TOLERANCE = 2e-5
-LENGTHS = np.int32([3, 0, 2])
-RESETS = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]], bool)
-MASK = np.array([[1], [0], [1], [1], [1]], bool)
-SPARSE = np.array([[1, 0, -0.5], [0, 0, 0.25]], jnp.bfloat16)
-COMPRESSED = jx.compress(SPARSE)
-
-
-def dense(ops, x, kernel, bias):
-    return ops.dense(x, kernel, bias, activation="gelu")
-
-
-def packed_dense(ops, x, kernel):
-    return ops.dense(x, jx.pack(kernel) if ops is jx else kernel, activation="relu")
-
-
-def compressed_dense(ops, x, bias):
-    return ops.dense(x, COMPRESSED if ops is jx else SPARSE, bias, activation="tanh", dtype=np.float32)
-
-
-def batch_norm(ops, x, scale, bias, residual):
-    return ops.batch_norm(x, scale, bias, residual=residual, activation="relu")
-
-
-def frozen_batch_norm(ops, x, mean, deviation):
-    return ops.batch_norm(x, statistics=jx.Statistics(mean, 1 + deviation**2), activation="silu", axis=0)[0]
-
-
-def batch_statistics(ops, x, other):
-    return ops.merge_statistics([ops.batch_statistics(x, mask=MASK), ops.batch_statistics(other)])
-
-
-def lstm(ops, x, kernel, recurrent, bias, c, h):
-    return ops.lstm(x, kernel, recurrent, bias, initial_state=(c, h), lengths=LENGTHS, return_cells=True)
-
-
-def gru(ops, x, kernel, recurrent, recurrent_bias):
-    return ops.gru(x, kernel, recurrent, None, recurrent_bias, resets=RESETS, reverse=True)
-
-
-def rnn(ops, x, kernel, recurrent):
-    return ops.rnn(x, kernel, recurrent, time_major=True)
-
-
-def brgemm(ops, a, b, c, bias, factor):
-    return ops.brgemm(a, b, c, alpha=0.5, beta=2.0, bias=bias, post_ops=["sigmoid", ("mul", factor)])
-
-
-SHAPES = {
-    dense: [(2, 2, 3), (3, 2), (2,)],
-    packed_dense: [(4, 3), (3, 2)],
-    compressed_dense: [(4, 2), (3,)],
-    batch_norm: [(5, 2), (2,), (2,), (5, 2)],
-    frozen_batch_norm: [(2, 3), (2,), (2,)],
-    batch_statistics: [(5, 2), (3, 2)],
-    lstm: [(3, 3, 1), (1, 8), (2, 8), (8,), (3, 2), (3, 2)],
-    gru: [(3, 3, 1), (1, 6), (2, 6), (6,)],
-    rnn: [(3, 2, 1), (1, 2), (2, 2)],
-    brgemm: [(2, 3, 2), (2, 2, 2), (3, 2), (2,), (3, 1)],
-}
-
-
-def as_vector(tree):
-    return ravel_pytree(tree)[0]
-
-
-def loss_of(function):
-    return lambda point: jnp.sin(function(point)).sum()
-
-
-@functools.cache
-def prepare(operation):
-    """The operation as a map between vectors, so that one Jacobian and one Hessian answer for every derivative."""
-    shapes = SHAPES[operation]
-    operands = [np.asarray(normal(seed, *shape)) for seed, shape in enumerate(shapes)]
-    point = np.concatenate([operand.ravel() for operand in operands])
-
-    def flat(ops, point):
-        pieces = jnp.split(point, np.cumsum([operand.size for operand in operands])[:-1])
-        return as_vector(operation(ops, *map(jnp.reshape, pieces, shapes)))
-
-    exact, native = functools.partial(flat, jx.reference), functools.partial(flat, jx)
-    with jax.enable_x64():
-        derivatives = jax.jit(lambda at: (exact(at), jax.jacfwd(exact)(at), jax.hessian(loss_of(exact))(at)))
-        value, jacobian, hessian = wide(derivatives(wide(point)))
-    return SimpleNamespace(
-        operands=operands,
-        native=functools.partial(operation, jx),
-        reference=jax.jit(functools.partial(operation, jx.reference)),
-        point=point,
-        direction=np.asarray(normal(9, point.size)),
-        function=native,
-        loss=loss_of(native),
-        value=value,
-        jacobian=jacobian,
-        gradient=np.cos(value) @ jacobian,
-        hessian=hessian,
-    )
-
-
-@pytest.fixture(params=SHAPES, ids=lambda operation: operation.__name__)
-def case(request):
-    return prepare(request.param)
-
-
-def value_and_gradient(case):
-    return lambda point: (case.function(point), jax.grad(case.loss)(point))
-
-
-def test_eager(case):
-    assert_close(case.native(*case.operands), case.reference(*case.operands), TOLERANCE)
-    assert_close(jax.grad(case.loss)(case.point), case.gradient, TOLERANCE)
+case = fixture_over(OPERATIONS)
 
 
 def test_disable_jit(case):
     with jax.disable_jit():
-        assert_close(value_and_gradient(case)(case.point), (case.value, case.gradient), TOLERANCE)
+        case.assert_close(case.value_and_gradient(case.point), (case.value, case.gradient))
 
 
 def test_debug_nans_finds_none(case):
     with jax.debug_nans(), jax.debug_infs():
-        assert_close(value_and_gradient(case)(case.point), (case.value, case.gradient), TOLERANCE)
+        case.assert_close(case.value_and_gradient(case.point), (case.value, case.gradient))
 
 
 def test_debug_nans_finds_a_real_one(case):
@@ -142,18 +29,19 @@ def test_debug_nans_finds_a_real_one(case):
         jax.block_until_ready(jax.jit(case.native)(*spoilt))
 
 
-def test_jit_and_grad(case):
-    assert_close(run_native(value_and_gradient(case), case.point), (case.value, case.gradient), TOLERANCE)
+def test_jit_and_grad(backend, case):
+    case.assert_close(case.compiled(case.point), (case.value, case.gradient))
 
 
 def test_x64_leaves_float32_native(case):
     with jax.enable_x64():
-        actual = run_native(value_and_gradient(case), case.point)
+        actual = run_native(case.value_and_gradient, case.point)
     assert [array.dtype for array in actual] == [np.float32] * 2
-    assert_close(actual, (case.value, case.gradient), TOLERANCE)
+    case.assert_close(actual, (case.value, case.gradient))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.no_kernel
 def test_strict_settings_accept_every_rule(case, dtype):
     def both_modes(*operands):
         results, pullback = jax.vjp(case.native, *operands)
@@ -163,13 +51,6 @@ def test_strict_settings_accept_every_rule(case, dtype):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.check_tracer_leaks():
         lowered = jax.jit(both_modes).lower(*operands)
     assert "jax_xsmm_" in lowered.as_text()
-
-
-def test_strict_promotion_accepts_a_mask_with_a_bfloat16_residual():
-    x = normal(0, 5, 2, dtype=jnp.bfloat16)
-    with jax.numpy_dtype_promotion("strict"):
-        y, _ = jax.eval_shape(lambda x: jx.reference.batch_norm(x, residual=x, mask=MASK), x)
-    assert y.dtype == x.dtype
 
 
 def test_nested_vmap(case):
@@ -184,47 +65,25 @@ def test_nested_vmap(case):
         assert_close(jax.tree.map(lambda array, at=(i, j): array[at], wide(actual)), expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "sharded_jit"])
-def test_each_device_has_data_of_its_own(case, manual, kind):
+def test_gradients_per_example_take_one_call_per_pass_and_have_a_gradient(case):
     data, *others = case.operands
-    datas = np.stack([data, 1 - data, 2 * data, -data])
+    datas = np.stack([data, 1 - data, 2 * data])
 
-    def losses(function, datas, others):
-        return jax.vmap(lambda data: jnp.sin(as_vector(function(data, *others))).sum())(datas)
+    def per_example(datas, others):
+        gradients = jax.grad(lambda operands: loss_of(case.native)(*operands))
+        return jax.vmap(lambda data: as_vector(gradients([data, *others])))(datas)
 
-    expected = jax.jit(jax.grad(lambda *operands: losses(case.reference, *operands).sum(), (0, 1)))(datas, others)
-    with jax.set_mesh(jax.make_mesh((4,), ("a",), (kind,))):
-        native = functools.partial(losses, case.native)
-        native = jax.shard_map(native, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")) if manual else native
-        gradients = jax.grad(lambda *operands: native(*operands).sum(), (0, 1))
-        actual = run_native(gradients, jax.device_put(datas, jax.P("a")), others)
-    assert_close(actual, expected, TOLERANCE)
+    _, _, gradients, hessians = zip(*(case.exact(np.append(one, case.point[data.size :])) for one in datas))
+    compiled = jax.jit(per_example).lower(datas, others).compile()
+    case.assert_close(list(wide(compiled(datas, others))), list(gradients))
+    assert sorted(targets(compiled)) == sorted(targets(jax.jit(jax.grad(case.loss)).lower(case.point).compile()))
+    assert " while(" not in compiled.as_text()
 
-
-def test_jvp_and_linearize(case):
-    def forward_modes(point, direction):
-        value, linear = jax.linearize(case.function, point)
-        (pulled,) = jax.linear_transpose(linear, point)(jnp.cos(value))
-        return jax.jvp(case.function, (point,), (direction,)), linear(direction), pulled
-
-    pushed = case.jacobian @ case.direction
-    expected = (case.value, pushed), pushed, case.gradient
-    assert_close(run_native(forward_modes, case.point, case.direction), expected, TOLERANCE)
-
-
-def test_jacobians(case):
-    actual = run_native(lambda at: (jax.jacfwd(case.function)(at), jax.jacrev(case.function)(at)), case.point)
-    assert_close(actual, (case.jacobian, case.jacobian), TOLERANCE)
-
-
-def test_hessian(case):
-    assert_close(run_native(jax.hessian(case.loss), case.point), case.hessian, TOLERANCE)
-
-
-def test_grad_of_grad(case):
-    actual = run_native(jax.grad(lambda point: jax.grad(case.loss)(point) @ case.direction), case.point)
-    assert_close(actual, case.hessian @ case.direction, TOLERANCE)
+    bent = np.array([hessian @ gradient for hessian, gradient in zip(hessians, gradients)])
+    norm = jax.grad(lambda *arrays: (per_example(*arrays) ** 2).sum() / 2, (0, 1))
+    of_data, of_others = wide(run_native(norm, datas, others))
+    assert_close(of_data, bent[:, : data.size].reshape(datas.shape), TOLERANCE)
+    case.assert_close(np.concatenate([of_data.sum(0), *of_others], axis=None), bent.sum(0))
 
 
 def test_a_pullback_can_be_transposed(case):
@@ -232,11 +91,7 @@ def test_a_pullback_can_be_transposed(case):
         value, pullback = jax.vjp(case.function, point)
         return value, *jax.linear_transpose(pullback, value)((direction,))
 
-    assert_close(run_native(push, case.point, case.direction), (case.value, case.jacobian @ case.direction), TOLERANCE)
-
-
-def test_checkpoint(case):
-    assert_close(run_native(jax.grad(jax.checkpoint(case.loss)), case.point), case.gradient, TOLERANCE)
+    case.assert_close(run_native(push, case.point, case.direction), (case.value, case.jacobian @ case.direction))
 
 
 def test_grad_of_scan(case):
@@ -247,6 +102,20 @@ def test_grad_of_scan(case):
     assert_close(actual, (2 * np.sin(case.value).sum(), np.stack([case.gradient] * 2)), TOLERANCE)
 
 
+def test_grad_of_a_scan_of_checkpoints_that_feed_the_carry(case):
+    stride = case.direction / 64
+
+    def total(point):
+        def step(point, _):
+            loss = case.loss(point)
+            return point + loss * stride, loss
+
+        return jax.lax.scan(jax.checkpoint(step), point, length=2)[1].sum()
+
+    _, _, later, _ = case.exact(case.point + np.sin(case.value).sum() * stride)
+    case.assert_close(run_native(jax.grad(total), case.point), later + (1 + later @ stride) * case.gradient)
+
+
 def test_donation(case):
     def step(*operands):
         return jax.grad(lambda operands: jnp.sin(as_vector(case.native(*operands))).sum())(operands)
@@ -254,9 +123,10 @@ def test_donation(case):
     donated = [jnp.array(operand) for operand in case.operands]
     gradients = jax.jit(step, donate_argnums=range(len(donated)))(*donated)
     assert donated[0].is_deleted()
-    assert_close(as_vector(gradients), case.gradient, TOLERANCE)
+    case.assert_close(as_vector(gradients), case.gradient)
 
 
+@pytest.mark.no_kernel
 def test_eval_shape(case):
     actual, expected = (jax.eval_shape(function, *case.operands) for function in (case.native, case.reference))
     assert actual == expected
@@ -266,4 +136,27 @@ def test_export_and_serialize(case):
     exported = jax.export.export(jax.jit(case.function), disabled_checks=jx.export_checks())(case.point)
     restored = jax.export.deserialize(exported.serialize(vjp_order=1))
     actual = run_native(lambda point: (restored.call(point), jax.grad(loss_of(restored.call))(point)), case.point)
-    assert_close(actual, (case.value, case.gradient), TOLERANCE)
+    case.assert_close(actual, (case.value, case.gradient))
+
+
+def test_an_export_may_leave_the_number_of_rows_open(case):
+    gradients = jax.jit(jax.grad(lambda operands: loss_of(case.native)(*operands)))
+    specs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in case.entry.sized(*jax.export.symbolic_shape("n"))]
+    exported = jax.export.export(gradients, disabled_checks=jx.export_checks())(specs)
+    case.assert_close(np.concatenate(wide(run_native(exported.call, case.operands)), axis=None), case.gradient)
+
+
+@pytest.mark.no_kernel
+def test_other_platforms_get_the_same_results_from_plain_jax(case):
+    """With the check of its platform disabled, what was lowered for a GPU runs here."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(case.value_and_gradient), platforms=["cuda"], disabled_checks=anywhere)
+    compiled = jax.jit(export(case.point).call).lower(case.point).compile()
+    assert not targets(compiled)
+    case.assert_close(compiled(case.point), (case.value, case.gradient))
+
+
+@pytest.mark.no_kernel
+def test_explain_finds_only_kernels(case):
+    entries = jx.explain(case.native, *case.operands)
+    assert entries and all(entry.native for entry in entries)

@@ -25,6 +25,7 @@ def test_a_linear_use_can_be_transposed(backend, name):
     assert_close(actual, expected, TOLERANCE)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     "function",
     [

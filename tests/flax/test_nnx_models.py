@@ -11,6 +11,8 @@ from support.flax_cases import INPUTS, RESETS, X, assert_same, run, scrambled
 import jax_xsmm as jx
 from jax_xsmm import nnx as xnnx
 
+pytestmark = pytest.mark.smoke
+
 FORWARD = {"dense_forward", "batch_normalize", "recurrent_forward"}
 
 

@@ -26,6 +26,7 @@ CONFIGURATIONS = {
         "clang++",
         "-O0 -gline-tables-only -fsanitize=address,undefined -fno-sanitize-recover=all -DJAX_XSMM_FRESH_SCRATCH",
     ),
+    "gcc_address": ("g++", "-O0 -g1 -fsanitize=address -DJAX_XSMM_FRESH_SCRATCH"),
     "thread": ("clang++", "-O1 -gline-tables-only -fsanitize=thread"),
     "aarch64": (
         "aarch64-linux-gnu-g++",
@@ -73,18 +74,25 @@ def build(name):
     return directory / "native_tests"
 
 
+@pytest.fixture
+def program(pytestconfig):
+    """The optimised test program: from the extension's own build, if that is named."""
+    directory = pytestconfig.getoption("--native-build")
+    return directory.resolve() / "native_tests" if directory else build("default")
+
+
 @pytest.mark.parametrize("name", PROGRAM_TESTS + [pytest.param(name, marks=x86_only) for name in EMULATOR_TESTS])
-def test_program(name):
-    output = run(build("default"), name)
+def test_program(program, name):
+    output = run(program, name)
     if "no layers were emulated" in output:
         pytest.skip("emulating the BF16 and AMX backends takes a CPU with AVX-512 VNNI")
     assert f"{name}: passed" in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
-def test_instruction_sets_export_no_weak_symbols():
+def test_instruction_sets_export_no_weak_symbols(program):
     """The linker could keep such a copy, built for a wide instruction set, for callers on any CPU."""
-    objects = list(build("default").parent.glob("ffi/**/kernels/isa/*.o"))
+    objects = list(program.parent.glob("ffi/**/kernels/isa/*.o"))
     assert len(objects) == (6 if X86_LINUX else 1)
     for path in objects:
         symbols = [line.split(maxsplit=2) for line in run(tool("nm"), "--defined-only", "-g", path).splitlines()]
@@ -100,7 +108,7 @@ def test_builds_without_warnings(compiler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+@pytest.mark.parametrize("sanitizer", ["gcc_address", "address", "thread"])
 def test_sanitizers_find_nothing(sanitizer):
     assert "dense: passed" in run(build(sanitizer), "--brief", *PROGRAM_TESTS)
 
@@ -113,8 +121,8 @@ def test_aarch64():
 @pytest.mark.slow
 @x86_only
 @narrow_cpus
-def test_program_on_narrow_cpu(cpu, isa):
-    assert f"widest backend: {isa}\n" in run(tool("qemu-x86_64"), "-cpu", cpu, build("default"), "--brief", "--gap")
+def test_program_on_narrow_cpu(program, cpu, isa):
+    assert f"widest backend: {isa}\n" in run(tool("qemu-x86_64"), "-cpu", cpu, program, "--brief", "--gap")
 
 
 @pytest.mark.slow

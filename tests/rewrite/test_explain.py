@@ -12,6 +12,8 @@ import jax_xsmm as jx
 from jax_xsmm import linen as xnn
 from jax_xsmm import nnx as xnnx
 
+pytestmark = pytest.mark.smoke
+
 X, KERNEL = normal(0, 4, 6), normal(1, 6, 6)
 
 OPERATIONS = {

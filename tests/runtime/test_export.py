@@ -14,6 +14,8 @@ from support.every_target import SPARSE, inputs, training_step
 import jax_xsmm as jx
 from jax_xsmm import _extension
 
+pytestmark = pytest.mark.smoke
+
 # Written by `save` and `serialize_serving`, under jax 0.10.2 and with JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0.
 # They stand for users' files: add others for a new target, and keep these.
 SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport"
@@ -102,17 +104,16 @@ def test_an_export_for_several_platforms_is_native_on_the_cpu():
     assert_close(compiled(*inputs()), in_float64(), TOLERANCE)
 
 
+# The contracts leave the rows open. Here the open axis is also one of several, mapped, or summed over.
 BATCHED = {
-    "dense": lambda ops, x, kernel: ops.dense(x, kernel, activation="relu"),
     "batch_norm": lambda ops, x, kernel: ops.batch_norm(x, kernel[0], residual=x, activation="relu")[0],
     "mapped_batch_norm": lambda ops, x, kernel: jax.vmap(lambda one: ops.batch_norm(one, kernel[0])[0])(x),
-    "rnn": lambda ops, x, kernel: ops.rnn(x, kernel, kernel)[0],
     "brgemm": lambda ops, x, kernel: ops.brgemm(x, jnp.broadcast_to(kernel, (x.shape[0], 3, 3))),
 }
 
 
 @pytest.mark.parametrize("name", BATCHED)
-def test_an_export_may_leave_the_batch_size_open(name):
+def test_an_export_may_leave_the_batch_size_open(kernels, name):
     def gradients(ops):
         return jax.jit(jax.grad(lambda x, kernel: jnp.sin(BATCHED[name](ops, x, kernel)).sum(), (0, 1)))
 

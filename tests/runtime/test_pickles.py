@@ -16,6 +16,8 @@ import jax_xsmm as jx
 from jax_xsmm import linen as xnn
 from jax_xsmm import nnx as xnnx
 
+pytestmark = pytest.mark.smoke
+
 # Written by `save`, under jax 0.10.2. They stand for users' files: add a folder for new types, and keep this one.
 SAVED = Path(__file__).parents[1] / "data" / "pickles_v1"
 

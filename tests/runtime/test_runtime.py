@@ -22,8 +22,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or 
 
 
 def python(*arguments, launcher=(), timeout=120, **variables):
-    """A fresh interpreter, with none of our settings but those given."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_XSMM_")} | variables
+    """A fresh interpreter that always calls the kernels, with no other setting of ours but those given."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_XSMM_")}
+    environment |= {"JAX_XSMM_ALWAYS_NATIVE": "1", **variables}
     command = [*launcher, sys.executable, "-P", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
 
@@ -80,19 +81,23 @@ def test_the_same_bits_alone_and_among_more_callers_than_threads(backend, dtype)
             assert actual == alone[index % len(steps)], list(LAYERS)[index % len(steps)]
 
 
-def on_one_thread(step):
+def on_threads(limit, step):
+    """The results, and the number of threads that the step's last call had."""
     threads = jx.cpu_info().threads
-    _extension.limit_threads(1)
+    _extension.limit_threads(limit)
+    _extension.forget_calls()
     try:
-        return jax.block_until_ready(step())
+        return jax.block_until_ready(step()), _extension.last_call()[1]
     finally:
         _extension.limit_threads(threads)
 
 
+@pytest.mark.skipif(jx.cpu_info().threads == 1, reason="needs two cores")
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_thread_count_changes_no_more_than_rounding(name):
-    step = training(name, "float32")
-    assert_close(on_one_thread(step), step(), 1e-4)
+    (alone, one), (together, several) = (on_threads(n, training(name, "float32")) for n in (1, jx.cpu_info().threads))
+    assert one == 1 < several
+    assert_close(alone, together, 1e-4)
 
 
 @pytest.mark.parametrize(("rows", "units"), [(1, 3), (64, 40), (2, 600)], ids=["alone", "by_rows", "by_units"])
@@ -100,7 +105,8 @@ def test_a_fading_state_skips_the_denormals_on_every_thread(backend, rows, units
     """Arithmetic on them would take many times as long. The state halves at each step."""
     x, kernel, halving = np.zeros((rows, 140, 1), "f"), np.zeros((1, units), "f"), np.eye(units, dtype="f") / 2
     layer = functools.partial(jx.rnn, activation="relu", initial_state=np.ones((rows, units), "f"))
-    outputs, _ = run_native(layer, x, kernel, halving)
+    outputs, _ = jax.block_until_ready(run_native(layer, x, kernel, halving))
+    assert (_extension.last_call()[1] > 1) == (units > 3 and jx.cpu_info().threads > 1)
     exponents = np.maximum(126 - np.arange(140), 0)[:, None]
     np.testing.assert_array_equal(np.asarray(outputs).view(np.int32), np.broadcast_to(exponents << 23, outputs.shape))
 
@@ -139,15 +145,16 @@ def test_import_works_after_the_backend_has_started():
 MANY_CALLERS = """
     from concurrent.futures import ThreadPoolExecutor
     import numpy as np, jax_xsmm as jx
+    from jax_xsmm import _extension
     x, kernel = np.ones((8, 5, 300), np.float32), np.eye(300, dtype=np.float32)
     last = lambda _: np.asarray(jx.rnn(x, kernel, kernel, activation="relu")[1]).mean()
-    print(jx.cpu_info().threads, *set(ThreadPoolExecutor(8).map(last, range(32))))
+    print(jx.cpu_info().threads, *set(ThreadPoolExecutor(8).map(last, range(32))), _extension.last_call()[1])
 """
 
 
 @linux_only
 def test_one_core_gets_one_thread_and_serves_many_callers():
-    assert output_of(MANY_CALLERS, launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))]) == ["1", "5.0"]
+    assert output_of(MANY_CALLERS, launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))]) == ["1", "5.0", "1"]
 
 
 @pytest.mark.slow
@@ -158,7 +165,7 @@ def test_a_quota_of_one_core_gets_one_thread_and_serves_many_callers(monkeypatch
     if not may_set_quota():
         pytest.skip("needs the right to make a control group")
     with quota_of_one_core() as launcher:
-        assert output_of(MANY_CALLERS, launcher=launcher) == ["1", "5.0"]
+        assert output_of(MANY_CALLERS, launcher=launcher) == ["1", "5.0", "1"]
 
 
 def test_the_module_prints_the_versions_and_the_settings():
@@ -167,6 +174,16 @@ def test_the_module_prints_the_versions_and_the_settings():
     assert f"jax_xsmm {jx.__version__}" in process.stdout
     assert f"jax {jax.__version__}" in process.stdout
     assert str(jx.cpu_info()._replace(isa="portable", threads=1)) in process.stdout
+
+
+def test_the_settings_reach_the_handlers():
+    program = """
+        import numpy as np, jax_xsmm as jx
+        from jax_xsmm import _extension
+        jx.dense(*np.ones((2, 500, 500), np.float32)).block_until_ready()
+        print(*_extension.last_call())
+    """
+    assert output_of(program, JAX_XSMM_ISA="portable", JAX_XSMM_NUM_THREADS="1") == ["portable", "1"]
 
 
 @pytest.mark.parametrize("threads", ["", "9" * 30])

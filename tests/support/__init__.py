@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 
 def normal(seed, *shape, dtype=jnp.float32, scale=1.0):
@@ -44,3 +45,17 @@ def run_native(function, *args):
     compiled = jax.jit(function).lower(*args).compile()
     assert targets(compiled), "no native kernel in the program"
     return compiled(*args)
+
+
+def on_mesh(kind):
+    return jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind)))
+
+
+def without_kernels(*values, **options):
+    """Parameters of a test with which no kernel need run."""
+    return pytest.param(*values, marks=pytest.mark.no_kernel, **options)
+
+
+def exempt_if(condition, cases):
+    """Marks the tuples of parameters for which `condition` holds as needing no kernel."""
+    return [without_kernels(*case) if condition(*case) else case for case in cases]

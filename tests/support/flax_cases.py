@@ -161,8 +161,8 @@ def covered(cases, field):
 
 
 def run(function, *args):
-    """The result, and the kernels that it called. XLA's optimisations would only slow these tests."""
-    compiled = jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
+    """The result, and the kernels that it called."""
+    compiled = jax.jit(function).lower(*args).compile()
     return compiled(*args), targets(compiled)
 
 

@@ -154,6 +154,7 @@ def test_any_partition_merges_to_the_statistics_of_the_whole(backend):
     merges()
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("case", [LAST, FIRST, BLOCKED], ids=["last", "first", "blocked"])
 def test_a_training_step_is_four_calls_in_place(case):
     compiled, (operands, _, _), _ = prepare(case)
@@ -162,6 +163,7 @@ def test_a_training_step_is_four_calls_in_place(case):
     assert compiled.memory_analysis().temp_size_in_bytes < operands["x"].nbytes
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("mode", "target"), [("given", "batch_normalize"), ("statistics", "batch_statistics")])
 def test_half_of_the_work_is_one_call(mode, target):
     case = LAST._replace(mode=mode)
@@ -198,6 +200,7 @@ def test_operands_of_other_types_are_not_rounded_and_get_gradients_of_their_own(
     assert_close(gradients, backward(case, wide(operands), None, wide(cotangents)), 3 * 2**-8)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("dtype", "statistics_type", "tolerance"),
     [("float16", "float32", 2**-10), ("float64", "float64", 1e-13), ("complex64", "complex64", 1e-5)],
@@ -216,6 +219,7 @@ def test_other_types_run_in_plain_jax_and_keep_their_width(dtype, statistics_typ
         np.testing.assert_allclose(results[name], expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("mode", "activation"), list(zip(MODES, ["gelu", "silu", None, "relu", "sigmoid"], strict=True))
 )
@@ -223,6 +227,7 @@ def test_the_reference_agrees_with_float64(mode, activation):
     check(BLOCKED._replace(mode=mode, activation=activation, mask=(5, 1, 3, 7, 1)), jx.reference)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_oracle_agrees_with_finite_differences(activation, mode):

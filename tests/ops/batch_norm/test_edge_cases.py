@@ -91,6 +91,7 @@ def test_offsets_beyond_32_bits():
     np.testing.assert_allclose(statistics.mean, wide(x[-1]) / rows, rtol=1e-6)
 
 
+@pytest.mark.no_kernel
 def test_merging_keeps_a_large_mean_exact_and_ignores_empty_parts():
     def part(mean, var, count):
         return jx.Statistics(*np.float32([[mean], [var], [count]]))
@@ -112,6 +113,7 @@ def test_a_constant_column_gives_the_bias(backend, rows):
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("mode", MODES[:4])
 @pytest.mark.parametrize(("shape", "axis"), [((0, 5), -1), ((4, 0), -1), ((3, 5, 0), 1)], ids=str)
 def test_empty_arrays(shape, axis, mode):
@@ -188,6 +190,7 @@ def test_gates_saturate(backend, activation, lowest):
     np.testing.assert_allclose(slope, [0, 0, np.nan, 0, 0], atol=1e-7)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name])
 def test_an_activation_can_be_given_as_its_function(name):
     x = normal(0, 4, 3)
@@ -239,6 +242,7 @@ BAD_LAYERS = [
 ]
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("library", [jx, jx.reference], ids=["native", "reference"])
 @pytest.mark.parametrize(
     ("function", "arguments", "error", "message"),
@@ -252,6 +256,7 @@ def test_bad_input_is_named_while_tracing(library, function, arguments, error, m
 PART = jx.Statistics(zeros(3), zeros(3), zeros(3))
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("parts", "error", "message"),
     [

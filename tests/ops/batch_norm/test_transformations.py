@@ -1,4 +1,4 @@
-"""Batch norm under JAX's transformations, and what its backward pass keeps."""
+"""What the contracts leave to batch norm: mapped masks and axis names, and what its backward pass keeps."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ops.batch_norm.oracle import TRAINING_STEP, Case, apply, assert_agrees, backward, draw, forward, prepare, step
-from support import assert_close, normal, run_native, targets, wide
+from support import assert_close, normal, on_mesh, run_native, targets, wide
 
 import jax_xsmm as jx
 
@@ -16,18 +16,6 @@ SMOOTH = Case((6, 5, 7), activation="tanh", mask=(6, 5, 1))
 FIRST = SMOOTH._replace(shape=(6, 7, 5), axis=1, mask=(6, 1, 5))
 EVERYTHING = {"x": 0, "scale": 0, "bias": 0, "residual": 0, "mask": 0}
 MEMBERS = 3
-
-
-def directions(operands):
-    return {name: normal(seed, *operand.shape) for seed, (name, operand) in enumerate(operands.items())}
-
-
-def moved(operands, tangents, distance):
-    return {name: wide(operands[name]) + distance * wide(tangents[name]) for name in operands}
-
-
-def central_difference(function, distance=1e-5):
-    return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * distance), *map(function, (distance, -distance)))
 
 
 def member(array, index):
@@ -109,68 +97,6 @@ def test_per_member_gradients_are_one_training_step():
     assert_close(compiled(xs)[1], jax.tree.map(lambda *parts: np.stack(parts), *expected), 1e-5)
 
 
-def test_eager_calls():
-    case = Case((37, 17))
-    _, arguments, expected = prepare(case)
-    assert_agrees(case, step(case, *arguments), expected)
-
-
-@pytest.mark.parametrize("mode", ["together", "given", "merged"])
-def test_jvp(mode):
-    case = FIRST._replace(mode=mode)
-    operands, mask = draw(case)
-    tangents = directions(operands)
-    push_forward = jax.jit(functools.partial(jax.jvp, lambda operands: apply(case, operands, mask)))
-    slopes = central_difference(lambda distance: forward(case, moved(operands, tangents, distance), mask))
-    assert_close(push_forward((operands,), (tangents,)), (forward(case, wide(operands), mask), slopes), 1e-5)
-
-
-@pytest.mark.parametrize("outer", ["forward", "reverse"])
-@pytest.mark.parametrize("activation", ["relu", "tanh"])
-def test_second_derivatives(activation, outer):
-    case = SMOOTH._replace(activation=activation)
-    _, (operands, mask, cotangents), _ = prepare(case)
-    tangents = directions(operands)
-
-    # With y's cotangent in proportion to y, the backward pass is differentiated in all of its arguments.
-    def loss(operands):
-        results = apply(case, operands, mask)
-        return jnp.vdot(results["y"] ** 2 / 2, cotangents["y"]) + jnp.vdot(results["var"], cotangents["var"])
-
-    def exact_gradient(distance):
-        point = moved(operands, tangents, distance)
-        dy = forward(case, point, mask)["y"] * cotangents["y"]
-        return backward(case, point, mask, {"y": dy, "mean": 0, "var": wide(cotangents["var"])})
-
-    def hessian_times_tangents(operands):
-        if outer == "forward":
-            return jax.jvp(jax.grad(loss), (operands,), (tangents,))[1]
-        return jax.vjp(jax.grad(loss), operands)[1](tangents)[0]
-
-    assert_close(jax.jit(hessian_times_tangents)(operands), central_difference(exact_gradient), 1e-5)
-
-
-def test_hessian():
-    case, x, weights = Case((4, 2), activation="silu"), normal(0, 4, 2), normal(1, 4, 2)
-    hessian = jax.jit(jax.hessian(lambda x: jnp.vdot(apply(case, {"x": x})["y"], weights)))(x)
-
-    def exact_gradient(direction, distance):
-        return backward(case, {"x": wide(x) + distance * direction}, None, {"y": wide(weights), "mean": 0, "var": 0})
-
-    rows = [central_difference(functools.partial(exact_gradient, unit))["x"] for unit in np.eye(8).reshape(8, 4, 2)]
-    assert_close(hessian, np.reshape(rows, (4, 2, 4, 2)), 1e-5)
-
-
-def test_checkpoint():
-    _, (operands, mask, cotangents), expected = prepare(SMOOTH)
-
-    def recomputing_step(operands):
-        results, pull_back = jax.vjp(jax.checkpoint(lambda operands: apply(SMOOTH, operands, mask)), operands)
-        return results, pull_back(cotangents)[0]
-
-    assert_agrees(SMOOTH, run_native(recomputing_step, operands), expected)
-
-
 def test_scan_accumulates_statistics_over_chunks():
     case = Case((4, 6, 7), mode="statistics")
     _, (operands, _, cotangents), expected = prepare(case)
@@ -188,6 +114,7 @@ def test_scan_accumulates_statistics_over_chunks():
     assert_agrees(case, run_native(chunked_step, operands), expected)
 
 
+@pytest.mark.no_kernel
 def test_eval_shape():
     y, statistics = jax.eval_shape(
         functools.partial(jx.batch_norm, axis=(1, -1)), jax.ShapeDtypeStruct((2**20, 4, 2**12, 16), jnp.bfloat16)
@@ -218,16 +145,6 @@ def test_with_relu_the_backward_pass_keeps_x_the_statistics_and_a_bit_per_elemen
     assert sum(kept.values()) <= operands["x"].nbytes + bits + per_channel
 
 
-@pytest.mark.parametrize("activation", [None, "relu"])
-def test_mapped_cotangents_stay_apart(activation):
-    x, residual = (jax.random.normal(jax.random.key(seed), (5, 3)) for seed in (0, 1))
-
-    def jacobian(library):
-        return jax.jacrev(lambda x, r: library.batch_norm(x, residual=r, activation=activation)[0], (0, 1))
-
-    assert_close(run_native(jacobian(jx), x, residual), jacobian(jx.reference)(x, residual), 1e-5)
-
-
 def test_a_loss_on_the_returned_statistics_alone():
     x = jax.random.normal(jax.random.key(0), (6, 3))
     dx, dscale = run_native(jax.grad(lambda x, scale: jx.batch_norm(x, scale)[1].var.sum(), (0, 1)), x, jnp.ones(3))
@@ -235,6 +152,22 @@ def test_a_loss_on_the_returned_statistics_alone():
     assert not dscale.any()
 
 
+@pytest.mark.no_kernel
 def test_the_gradient_of_an_empty_batch_with_relu_and_a_residual():
     gradient = jax.grad(lambda x: jx.batch_norm(x, residual=x, activation="relu")[0].sum())
     assert gradient(jnp.zeros((0, 3))).shape == (0, 3)
+
+
+@pytest.mark.no_kernel
+def test_strict_promotion_accepts_a_mask_with_a_bfloat16_residual():
+    x, mask = normal(0, 5, 2, dtype=jnp.bfloat16), np.array([[1], [0], [1], [1], [1]], bool)
+    with jax.numpy_dtype_promotion("strict"):
+        y, _ = jax.eval_shape(lambda x: jx.reference.batch_norm(x, residual=x, mask=mask), x)
+    assert y.dtype == x.dtype
+
+
+@pytest.mark.no_kernel
+def test_merged_statistics_keep_the_sharding_of_their_channels():
+    with on_mesh(jax.sharding.AxisType.Explicit):
+        part = jax.device_put(jx.Statistics(*np.asarray(normal(1, 3, 6)) ** 2), jax.P("b"))
+        assert list(map(jax.typeof, jx.merge_statistics([part, part]))) == list(map(jax.typeof, part))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import assert_close, normal, run_native, seeded, targets, wide
+from support import assert_close, normal, on_mesh, run_native, seeded, targets, wide, without_kernels
 
 import jax_xsmm as jx
 
@@ -21,7 +21,8 @@ B, M, K, N = 3, 17, 33, 67
 
 SHAPES = [(1, 1, 1, 1), (2, 1, 1030, 257), (5, 257, 7, 1), (7, 5, 2, 15), (1, 7, 15, 17), (2, 15, 17, 33)]
 SHAPES += [(3, 33, 65, 100), (100, 17, 5, 65), (2, 48, 64, 128), (1, 100, 257, 1030), (2, 4099, 33, 7)]
-SHAPES += [(0, 5, 7, 17), (2, 0, 7, 17), (2, 5, 0, 17), (2, 5, 7, 0)]
+SHAPES += [(0, 5, 7, 17), (2, 5, 0, 17), without_kernels((2, 0, 7, 17)), without_kernels((2, 5, 7, 0))]
+LIBRARIES = [pytest.param(jx.brgemm, id="native"), without_kernels(jx.reference.brgemm, id="reference")]
 
 
 def integers(seed, *shape, dtype):
@@ -102,7 +103,7 @@ def test_extreme_bytes_do_not_saturate_on_the_way(backend, types):
         np.testing.assert_array_equal(program(out_dtype="int32")(arrays), 2 * 16385 * a * b)
 
 
-@pytest.mark.parametrize("brgemm", [jx.brgemm, jx.reference.brgemm], ids=["native", "reference"])
+@pytest.mark.parametrize("brgemm", LIBRARIES)
 def test_sums_beyond_int32(backend, brgemm):
     arrays = {"a": np.full((3, 2, 30000), 255, "uint8"), "b": np.full((3, 30000, 17), 255, "uint8")}
     assert_exact(arrays, out_dtype="int32", brgemm=brgemm)
@@ -128,7 +129,7 @@ def test_conversion_rounds_half_to_even_and_saturates(backend, out_dtype):
 
 
 @pytest.mark.parametrize("out_dtype", ["int8", "uint8", "int32", F32, BF16])
-@pytest.mark.parametrize("brgemm", [jx.brgemm, jx.reference.brgemm], ids=["native", "reference"])
+@pytest.mark.parametrize("brgemm", LIBRARIES)
 def test_quantised_layer(backend, brgemm, out_dtype):
     types = "uint8", "int8"
     epilogue = {
@@ -223,7 +224,7 @@ def differentiated(brgemm, dtype, ops):
 
 @pytest.mark.parametrize("ops", CHAINS, ids="-".join)
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("brgemm", [jx.brgemm, jx.reference.brgemm], ids=["native", "reference"])
+@pytest.mark.parametrize("brgemm", LIBRARIES)
 def test_values_and_gradients_of_every_array(backend, brgemm, dtype, ops):
     compiled, (arrays, cotangent), (expected_y, expected_gradients) = differentiated(brgemm, dtype, ops)
     y, gradients = compiled(arrays, cotangent)
@@ -249,23 +250,14 @@ def test_gradients_of_empty_and_large_products(shape):
     assert_close(gradients, {"a": cotangent @ b.swapaxes(1, 2), "b": a.swapaxes(1, 2) @ cotangent}, 0)
 
 
-def test_forward_mode_and_second_derivatives():
-    def derivatives(brgemm, a, b):
-        layer = functools.partial(brgemm, post_ops=["tanh"])
-        return jax.jvp(layer, (a, b), (a, b)), jax.hessian(lambda a, b: layer(a, b).sum(), (0, 1))(a, b)
-
-    arrays = normal(0, 2, 3, 4, scale=0.5), normal(1, 2, 4, 5, scale=0.5)
-    with jax.enable_x64():
-        expected = jax.jit(functools.partial(derivatives, oracle))(*wide(arrays))
-    assert_close(run_native(functools.partial(derivatives, jx.brgemm), *arrays), expected, 1e-5)
-
-
+@pytest.mark.no_kernel
 def test_differentiating_an_integer_form_is_an_error():
     arrays = operands(("uint8", "int8"))
     with pytest.raises(TypeError, match="integer|int8"):
         jax.grad(lambda scale: jx.brgemm(**arrays, scale=scale).sum())(0.5)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2**-11), ("float64", 1e-14)])
 def test_other_types_run_in_plain_jax(dtype, tolerance):
     rng = np.random.default_rng(0)
@@ -340,6 +332,7 @@ def test_gradients_of_the_blocked_dense_layer():
     assert_close(actual, expected, 0)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -367,3 +360,12 @@ def test_gradients_of_the_blocked_dense_layer():
 def test_bad_input_raises_while_tracing(change, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda: jx.brgemm(**operands((F32, F32)) | change))
+
+
+def test_the_result_is_sharded_as_its_rows_and_columns():
+    x, kernel = normal(0, 4, 6), normal(1, 6, 6, scale=0.3)
+    with on_mesh(jax.sharding.AxisType.Explicit):
+        sharded = jax.device_put((x, kernel), (jax.P("a"), jax.P(None, "b")))
+        actual = run_native(lambda x, kernel: jx.brgemm(x[None], kernel[None]), *sharded)
+        assert jax.typeof(actual) == jax.typeof(sharded[0] @ sharded[1])
+    assert_close(actual, wide(x) @ wide(kernel), 2e-5)

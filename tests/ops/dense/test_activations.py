@@ -54,6 +54,7 @@ def assert_within(error, bound, z):
     assert not outside.any(), f"{outside.sum()} errors over the bound, such as {error[outside][:5]} at {z[outside][:5]}"
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("name", NAMES)
 def test_the_oracle_is_the_jax_function(name):
     z = np.linspace(-12, 12, 97)
@@ -135,6 +136,7 @@ def test_the_jax_function_stands_for_its_name(name):
     assert_close(by_function, value_and_slope(name, wide(x) @ wide(kernel))[0], 1e-6)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("activation", ["swish ", "ReLU", "", 1, True, jax.nn.softplus, jnp.sin, ["relu"]])
 def test_an_unknown_activation_lists_the_known_ones(activation):
     with pytest.raises(ValueError, match="activation.*relu.*silu"):

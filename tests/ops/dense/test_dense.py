@@ -1,4 +1,4 @@
-"""`jx.dense` against float64: values, gradients, types, shapes, transformations and bad input."""
+"""`jx.dense` against float64: values, gradients, types, shapes, `vmap` and bad input."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from ops.dense.oracle import BF16, F32, NAMES, oracle, small_integers, with_gradients
-from support import assert_close, normal, run_native, seeded, targets, wide
+from support import assert_close, exempt_if, normal, on_mesh, run_native, seeded, targets, wide
 
 import jax_xsmm as jx
 
@@ -78,7 +78,9 @@ def assert_accurate(types, activation, dense):
 
 
 @pytest.mark.parametrize("types", ["float32", "bfloat16", "float32_weights"])
-@pytest.mark.parametrize(("shape", "outputs"), SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "outputs"), exempt_if(lambda shape, outputs: 0 in (*shape, outputs), SHAPES), ids=str
+)
 def test_every_shape_is_exact(backend, shape, outputs, types):
     assert_exact(shape, outputs, types, "relu")
 
@@ -113,6 +115,7 @@ def test_values_and_gradients(backend, types, activation):
     assert_accurate(types, activation, jx.dense)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("types", "activation"), ACCURACY_CASES[::2])
 def test_values_and_gradients_of_the_reference(types, activation):
     assert_accurate(types, activation, jx.reference.dense)
@@ -156,6 +159,7 @@ def test_nan_stays_in_its_row_and_column(backend, rows, types):
     np.testing.assert_array_equal(y[:, 16], wide(x).sum(1) + wide(bias)[16])
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2**-11), ("float64", 1e-14), ("complex64", 1e-6)])
 def test_other_types_run_in_plain_jax(dtype, tolerance):
     rng, unit = np.random.default_rng(0), 1 + 2j if dtype == "complex64" else 1
@@ -239,8 +243,10 @@ def test_vmap_is_one_call_that_equals_a_loop(backend, in_axes):
     assert " while(" not in compiled.as_text()
 
 
+@pytest.mark.no_kernel
 def test_grad_of_vmap_builds_no_weight_gradient_per_example():
     compiled, _, _ = mapped_case((0, None, None))
+    assert targets(compiled)
     assert not re.search(r"\[(1,)*3,(1,)*33,17\]", compiled.as_text())
 
 
@@ -255,36 +261,6 @@ def test_nested_vmap_is_one_call(data_outside):
     assert targets(compiled) == ["dense_forward"]
 
 
-def per_example_gradients(layer):
-    return jax.vmap(jax.grad(lambda *arrays: layer(*arrays).sum(), (0, 1, 2)), (0, None, None))
-
-
-def scanned_and_rematerialised(layer):
-    def loss(x, kernel, bias):
-        return jax.lax.scan(jax.checkpoint(lambda h, _: (layer(h, kernel, bias), None)), x, length=3)[0].sum()
-
-    return jax.value_and_grad(loss, (0, 1, 2))
-
-
-TRANSFORMATIONS = {
-    "jvp": lambda layer: lambda *arrays: jax.jvp(layer, arrays, arrays),
-    "jacrev": lambda layer: jax.jacrev(layer, (0, 1, 2)),
-    "hessian": lambda layer: jax.hessian(lambda *arrays: (layer(*arrays) ** 2).sum(), (0, 1, 2)),
-    "grad_of_grad": lambda layer: jax.grad(lambda *a: (per_example_gradients(layer)(*a)[0] ** 2).sum(), (0, 1, 2)),
-    "vmap_of_grad": per_example_gradients,
-    "scan_of_checkpoint": scanned_and_rematerialised,
-}
-
-
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations_equal_plain_jax(name):
-    transform, arrays = TRANSFORMATIONS[name], (half_normal(0, 3, 5), half_normal(1, 5, 5), half_normal(2, 5))
-    actual = run_native(transform(functools.partial(jx.dense, activation="silu")), *arrays)
-    with jax.enable_x64():
-        expected = jax.jit(transform(lambda x, kernel, bias: jax.nn.silu(x @ kernel + bias)))(*wide(arrays))
-    assert_close(actual, expected, 1e-5)
-
-
 def test_eager_calls_take_numpy_arrays():
     arrays, cotangent = operands(), small_integers(3, 7, 17)
     y, pull_back = jax.vjp(relu_layer, *arrays)
@@ -292,6 +268,7 @@ def test_eager_calls_take_numpy_arrays():
     assert_close((relu_layer(*arrays), y, pull_back(cotangent)), (expected_y, expected_y, expected_gradients), 0)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -328,3 +305,12 @@ def test_a_narrow_kernel_gradient_keeps_its_digits_over_many_rows(backend):
     x = jnp.full((2**17, 272), 0.1)
     gradient = run_native(jax.grad(lambda kernel, x: jx.dense(x, kernel).sum()), jnp.zeros((272, 12)), x)
     assert_close(gradient, np.full((272, 12), 0.1 * 2**17), 1e-5)
+
+
+def test_the_result_is_sharded_as_its_rows_and_columns():
+    x, kernel = normal(0, 4, 6), normal(1, 6, 6, scale=0.3)
+    with on_mesh(jax.sharding.AxisType.Explicit):
+        sharded = jax.device_put((x, kernel), (jax.P("a"), jax.P(None, "b")))
+        actual = run_native(functools.partial(jx.dense, activation="tanh"), *sharded)
+        assert jax.typeof(actual) == jax.typeof(sharded[0] @ sharded[1])
+    assert_close(actual, np.tanh(wide(x) @ wide(kernel)), 2e-5)

@@ -16,7 +16,7 @@ from flax import serialization
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from ops.dense.oracle import BF16, F32, oracle, small_integers, with_gradients
-from support import assert_close, normal, run_native, seeded, targets, wide
+from support import assert_close, exempt_if, normal, run_native, seeded, targets, wide
 
 import jax_xsmm as jx
 
@@ -29,6 +29,10 @@ SHAPES += [(5, 4099, 33), (0, 5, 7), (5, 0, 7), (5, 7, 0)]
 # Whole programs compile much faster than their operations one by one.
 pack = jax.jit(jx.pack, static_argnames=["dtype", "gates"])
 unpack = jax.jit(jx.unpack)
+
+
+def is_empty(shape, *_):
+    return 0 in shape
 
 
 def pruned(seed, *shape, zeros=0.9):
@@ -65,6 +69,7 @@ def assert_same_bits(actual, expected):
         assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("dtype", "interleave"), [(F32, 1), (BF16, 2)])
 @pytest.mark.parametrize(
     ("shape", "gates"), [((1, 1), 1), ((33, 17), 1), ((4, 32), 1), ((5, 68), 4), ((7, 15), 3), ((0, 5), 1), ((5, 0), 4)]
@@ -77,6 +82,7 @@ def test_the_packed_format(shape, gates, dtype, interleave):
     assert_same_bits(unpack(packed), rounded)
 
 
+@pytest.mark.no_kernel
 @seeded(examples=60)
 @hypothesis.given(
     arrays(
@@ -96,11 +102,13 @@ def test_the_compressed_format_holds_any_bits(bits):
     assert (restored.view(np.uint16)[nan] & 0x7FFF > 0x7F80).all()
 
 
+@pytest.mark.no_kernel
 def test_a_kernel_of_90_percent_zeros_takes_under_a_quarter_of_the_bytes():
     kernel = pruned(0, 257, 1030)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(jx.compress(kernel))) < kernel.nbytes / 4
 
 
+@pytest.mark.no_kernel
 def test_layouts_convert_into_each_other():
     kernel = pruned(0, 5, 17)
     assert_same_bits(jx.pack(jx.compress(kernel)), pack(kernel))
@@ -125,7 +133,7 @@ def packed_case(shape, x_type, stored, dtype, gates):
 @pytest.mark.parametrize(
     ("shape", "x_type", "stored", "dtype", "gates"),
     [
-        *[(shape, dtype, dtype, None, 1) for shape in SHAPES for dtype in (F32, BF16)],
+        *exempt_if(is_empty, [(shape, dtype, dtype, None, 1) for shape in SHAPES for dtype in (F32, BF16)]),
         *[((rows, 33, 68), *types, 1) for rows in (1, 50) for types in [(F32, BF16, None), (BF16, F32, BF16)]],
         *[((7, 33, 68), dtype, dtype, None, 4) for dtype in (F32, BF16)],
     ],
@@ -200,7 +208,7 @@ def compressed_case(shape, zeros, x_type):
 @pytest.mark.parametrize(
     ("shape", "zeros", "x_type"),
     [
-        *[(shape, 0.5, BF16) for shape in SHAPES],
+        *exempt_if(is_empty, [(shape, 0.5, BF16) for shape in SHAPES]),
         *[((1, 1030, 257), zeros, BF16) for zeros in (0, 0.9, 0.999, 1)],
         *[((rows, 33, 17), 0.5, F32) for rows in (1, 7)],
     ],
@@ -212,8 +220,10 @@ def test_dense_with_a_compressed_kernel(backend, shape, zeros, x_type):
     assert targets(compiled) or 0 in shape
 
 
+@pytest.mark.no_kernel
 def test_a_compressed_kernel_is_never_expanded_by_xla():
     compiled, _, _ = compressed_case((1, 1030, 257), 0.9, BF16)
+    assert targets(compiled)
     assert compiled.memory_analysis().temp_size_in_bytes < 1030 * 257 / 8
 
 
@@ -254,6 +264,7 @@ def test_a_mask_that_disagrees_with_its_values_stops_the_call(backend, call, cor
     assert np.isfinite(wide(call(x, kernel))).all()
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
 def test_unpack_refuses_a_mask_that_disagrees_with_its_values(corruption):
     kernel = CORRUPTIONS[corruption](jx.compress(pruned(0, 5, 17, zeros=0.5)))
@@ -302,6 +313,7 @@ def through_orbax(tree, target, directory):
         return checkpointer.restore(directory / "checkpoint", target)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("round_trip", [through_flax, through_orbax])
 def test_checkpoints_round_trip(round_trip, tmp_path):
     kernels = {"usual": saved_kernel(), "zeros": np.zeros((5, 36), BF16), "empty": saved_kernel(0, 0)}
@@ -309,6 +321,7 @@ def test_checkpoints_round_trip(round_trip, tmp_path):
     assert_same_bits(round_trip(tree, jax.tree.map(jnp.zeros_like, tree), tmp_path), tree)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("round_trip", [through_flax, through_orbax])
 def test_an_unknown_version_is_an_error(round_trip, name, tmp_path):
@@ -318,6 +331,7 @@ def test_an_unknown_version_is_an_error(round_trip, name, tmp_path):
         round_trip({"kernel": future}, {"kernel": kernel}, tmp_path)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("saved", "target"),
     [
@@ -338,6 +352,7 @@ def dense_with(kernel, **changes):
     return jx.dense(np.ones((2, 5), BF16), dataclasses.replace(kernel, **changes))
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

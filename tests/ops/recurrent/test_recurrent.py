@@ -27,6 +27,7 @@ import jax_xsmm as jx
 RAGGED = {"lengths": True, "resets": True}
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_oracle_agrees_with_finite_differences(cell, reverse):
@@ -47,6 +48,7 @@ def test_the_oracle_agrees_with_finite_differences(cell, reverse):
         assert dot(gradient, directions[name]) == pytest.approx(slope, rel=1e-6), name
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     "case",
     [
@@ -65,6 +67,7 @@ def test_the_reference_agrees_with_the_oracle(case):
     case.assert_gradients(gradients, expected[1])
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("kind", GATES)
 def test_the_reference_has_the_same_signature(kind):
     def parameters(module):
@@ -223,6 +226,7 @@ def test_each_state_and_bias_keeps_its_own_type(backend):
     case.assert_gradients(gradients, expected_gradients)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float16, 4e-3)])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_other_types_run_the_reference(cell, dtype, tolerance):
@@ -334,6 +338,7 @@ BAD_ARGUMENTS = [
 ]
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("module", [jx, jx.reference], ids=["native", "reference"])
 @pytest.mark.parametrize(("kind", "bad", "error", "message"), BAD_ARGUMENTS)
 def test_bad_arguments_raise_while_tracing(module, kind, bad, error, message):
@@ -341,11 +346,13 @@ def test_bad_arguments_raise_while_tracing(module, kind, bad, error, message):
         jax.eval_shape(lambda arrays: getattr(module, kind)(**arrays | bad), Case(kind).arrays())
 
 
+@pytest.mark.no_kernel
 def test_a_packed_kernel_of_the_wrong_shape_raises():
     with pytest.raises(ValueError, match=r"^kernel .*\(7, 76\).*\(8, 76\)"):
         jx.lstm(**Case().arrays() | {"kernel": jx.pack(normal(0, 8, 76), gates=4)})
 
 
+@pytest.mark.no_kernel
 def test_a_traced_forget_bias_raises():
     with pytest.raises(TypeError, match=r"^forget_bias "):
         jax.eval_shape(lambda value: jx.lstm(**Case().arrays(), forget_bias=value), 1.0)

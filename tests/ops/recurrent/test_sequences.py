@@ -184,6 +184,7 @@ def scratch_bytes(program):
     return program.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("cell", MAIN_CELLS)
 def test_an_undifferentiated_call_saves_no_gates(cell):
     case = ragged(cell, steps=10_000)
@@ -191,6 +192,7 @@ def test_an_undifferentiated_call_saves_no_gates(cell):
     assert scratch_bytes(inference(case)) < one_gate_in_bfloat16
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("cell", MAIN_CELLS)
 def test_training_memory_is_linear_in_time(cell):
     short, long = (scratch_bytes(training(Case(cell, steps=steps))) for steps in (1_000, 10_000))

@@ -1,4 +1,4 @@
-"""Recurrent layers under `vmap`, partial and higher derivatives, `checkpoint`, `shard_map` and threads."""
+"""What the contracts leave to the recurrent layers: mapped lengths and resets, NaN in the padding, and carries."""
 
 import concurrent.futures
 import functools
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ops.recurrent import oracle as recurrent_oracle
 from ops.recurrent.cases import BOTH_PASSES, MAIN_CELLS, Case, compile_native, solved, training, with_gradients
-from support import assert_close, run_native, wide
+from support import assert_close, normal, on_mesh, run_native, wide
 
 import jax_xsmm as jx
 
@@ -107,6 +107,7 @@ def test_vmap_of_grad_gives_a_gradient_per_example():
     case.assert_gradients(actual, stack([case.expected(*each) for each in members]))
 
 
+@pytest.mark.no_kernel
 def test_grad_of_vmap_builds_no_weight_gradient_per_example():
     arrays = Case("lstm", batch=(64,), steps=2, hidden=128).arrays()
 
@@ -156,7 +157,7 @@ def test_a_loss_on_one_result_with_integer_arguments(backend, cell, index):
 
 
 @pytest.mark.parametrize("cell", ["lstm_cells", "gru_reset_before"])
-def test_forward_mode_and_second_derivatives(cell):
+def test_nan_in_the_padding_reaches_no_tangent_and_no_second_derivative(cell):
     case = ragged(cell, reverse=True)
     arrays, masks, cotangents = case.arguments()
     directions = case.arrays(seed=1)
@@ -166,25 +167,19 @@ def test_forward_mode_and_second_derivatives(cell):
         results, pullback = recurrent_oracle.layer(case.kind, moved, **masks, **case.options)
         return results, pullback(wide(cotangents))
 
-    def slopes(arrays):
-        return jax.jvp(lambda arrays: with_gradients(case.call)(arrays, masks, cotangents), [arrays], [directions])[1]
+    def with_slopes(arrays):
+        return jax.jvp(lambda arrays: with_gradients(case.call)(arrays, masks, cotangents), [arrays], [directions])
 
     expected = jax.tree.map(lambda after, before: (after - before) / 2e-6, oracle_at(1e-6), oracle_at(-1e-6))
-    case.assert_gradients(jax.jit(slopes)(arrays), expected)
+    case.assert_gradients(run_native(with_slopes, arrays), (solved(case)[1], expected))
 
 
 @pytest.mark.parametrize("cell", MAIN_CELLS)
-def test_eager_calls(cell):
+def test_eager_calls_with_nan_in_the_padding(cell):
     case = ragged(cell)
     arguments, expected = solved(case)
     case.assert_values(case.call(*arguments[:2]), expected[0])
     case.assert_gradients(with_gradients(case.call)(*arguments), expected)
-
-
-def test_checkpoint():
-    case = ragged("lstm")
-    arguments, expected = solved(case)
-    case.assert_gradients(run_native(with_gradients(jax.checkpoint(case.call)), *arguments), expected)
 
 
 def test_a_scan_of_calls_inside_shard_map():
@@ -215,3 +210,16 @@ def test_concurrent_calls_give_the_same_bits(case):
     with concurrent.futures.ThreadPoolExecutor(2 * jx.cpu_info().threads + 2) as pool:
         for together in pool.map(lambda _: wide(program(*arguments)), range(24)):
             assert_close(together, alone, 0)
+
+
+@pytest.mark.parametrize(("state", "rows"), [(jax.P("a", "b"), "a"), (jax.P("a"), None), (jax.P(), "a")])
+def test_a_state_keeps_its_sharding_as_a_carry(state, rows):
+    xs, kernel = jax.device_get((normal(0, 4, 4, 6), normal(1, 6, 6, scale=0.3)))
+
+    def stream(h, chunks):
+        return jax.lax.scan(lambda h, x: (jx.rnn(x[:, None], kernel, kernel, initial_state=h)[1], None), h, chunks)[0]
+
+    _, expected = jx.reference.rnn(xs, kernel, kernel, initial_state=xs[0], time_major=True)
+    with on_mesh(jax.sharding.AxisType.Explicit):
+        actual = run_native(stream, *jax.device_put((xs[0], xs), (state, jax.P(None, rows))))
+    assert_close(actual, expected, 2e-5)

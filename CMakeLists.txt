@@ -13,3 +13,8 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
 target_include_directories(_extension SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
 target_link_libraries(_extension PRIVATE layers)
 install(TARGETS _extension LIBRARY DESTINATION jax_xsmm)
+
+option(JAX_XSMM_NATIVE_TESTS "Also link the native tests, from the same objects as the extension")
+if(JAX_XSMM_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+endif()

@@ -4,18 +4,32 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # An interpreter that has PyTorch. By default, PyTorch is installed beside the package.
 TORCH_PYTHON ?= $(BIN)/python
+INSTALL ?= $(BIN)/pip install --no-compile
+EXTRAS ?= test,lint
+# Kept between builds, and shared by environments, so that the kernels are compiled once.
+BUILD := build/extension
+PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-NATIVE_SOURCES := $(shell find ffi -type f) CMakeLists.txt
+# Installing compiles no module to bytecode, so the first import of each must be allowed to keep its own.
+unexport PYTHONDONTWRITEBYTECODE
+
+NATIVE_SOURCES := $(shell find ffi tests/native -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt) CMakeLists.txt
 CPP_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test check lint bench clean
+.PHONY: demo test smoke sanitize check lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
 	$(BIN)/python examples/train_lstm.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	$(PYTEST) --native-build=$(BUILD)
+
+smoke: $(VENV)/installed
+	$(PYTEST) -m smoke
+
+sanitize: $(VENV)/installed
+	$(BIN)/pytest -q -m slow tests/native -k gcc_address
 
 check: $(VENV)/installed
 	$(BIN)/pytest -q -m slow
@@ -36,5 +50,6 @@ clean:
 
 $(VENV)/installed: pyproject.toml $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(INSTALL) --quiet --editable '.[$(EXTRAS)]' \
+	  --config-settings=build-dir=$(BUILD) --config-settings=cmake.define.JAX_XSMM_NATIVE_TESTS=ON
 	touch $@

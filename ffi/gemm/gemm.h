@@ -1,0 +1,41 @@
+// Batch-reduce GEMM: the one way to the product kernels.
+#pragma once
+
+#include <span>
+
+#include "base/function_ref.h"
+#include "base/team.h"
+#include "gemm/operand.h"
+
+namespace jax_xsmm {
+
+// Where a product's operands are not evenly strided. With the depth itself, the batch gives four depth axes.
+struct Gaps {
+  Gap a_rows, out_rows;
+  Gap a_entries[2], b_entries[2];
+};
+
+// A block of finished sums, still in cache: float32, or int32 for integer operands.
+struct SumBlock {
+  Matrix sums;
+  Index row, column, rows, columns;
+};
+
+// out[rows, columns] = sum over i < batch of a_i[rows, depth] * b_i[depth, columns].
+struct Gemm {
+  Index rows, columns, depth, batch = 1;
+  Type compute;  // float32, bfloat16, or int32 for operands that are bytes.
+  Operand a, b;
+  Matrix out;  // Sums are converted to its type last. Unless they start from zero, it must have theirs.
+  Start start = Start::kZero;
+  FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
+  std::span<const char> needed_next = {};      // Fetched into cache meanwhile, if b is in panels.
+  const Gaps* gaps = nullptr;
+};
+
+void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
+
+// Byte products want operands of opposite signedness, so Multiply reads every element of b as this much more.
+int ShiftOfB(const Backend& backend, Type a, Type b);
+
+}  // namespace jax_xsmm

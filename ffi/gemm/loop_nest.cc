@@ -1,0 +1,293 @@
+#include "gemm/loop_nest.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/scratch.h"
+#include "gemm/blocking.h"
+#include "gemm/compressed_kernel.h"
+#include "gemm/engine.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on several threads.
+constexpr Index kMostSharedBytes = 64 << 20;
+constexpr Index kLongSum = 4096;      // Beyond this depth, blocks are summed apart to limit rounding.
+constexpr Index kLeastSlabRows = 96;  // Each slab packs b again.
+constexpr Gaps kNoGaps = {};
+
+// Whether the elements are words of this format as they lie in memory.
+bool HasFormat(Type type, Format format) {
+  return type == Type::kF32 ? format == Format::kF32
+                            : format == (type == Type::kBf16 ? Format::kBf16Pairs : Format::kBytes);
+}
+
+// Some rows of a product, with its kernel and its plan.
+class Product {
+ public:
+  Product(const Backend& backend, const Gemm& gemm, Index first_row, Index rows, int threads)
+      : backend_(backend),
+        gemm_(gemm),
+        gaps_(gemm.gaps ? *gemm.gaps : kNoGaps),
+        first_row_(first_row),
+        rows_(rows),
+        engine_(ChooseEngine(backend, gemm)),
+        packs_a_(!IsReadableAsRows(gemm.a, engine_.a)),
+        right_(ChooseRightSide()),
+        plan_(PlanProduct({rows, gemm.columns, gemm.depth, gemm.batch, right_,
+                           engine_.IsInner() || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
+                           engine_.ReadsPlainB() ? 2 : kWordBytes / ElementsPerWord(engine_.b)},
+                          engine_.kernel.tile, threads, L2Bytes())),
+        shares_a_(packs_a_ && gemm.columns > plan_.block_columns &&
+                  gemm.batch * rows * RowBytes(engine_.a, gemm.depth) <= kMostSharedBytes),
+        a_row_(RowBytes(engine_.a, shares_a_ ? gemm.depth : plan_.block_depth)),
+        shared_a_(shares_a_ * gemm.batch * rows * a_row_, Type::kU8) {}
+
+  void Run(Team& team) const {
+    if (shares_a_) PackAllOfA(team);
+    team.For(plan_.row_tasks * plan_.column_tasks, [&](Index task) { RunTask(task); });
+  }
+
+ private:
+  // A block of the depth: part of one entry of the batch, or several whole entries with no gap between them.
+  struct Depth {
+    Index entry, entries, begin, end;
+    Index size() const { return end - begin; }
+  };
+
+  Depth DepthFrom(Index entry, Index begin) const {
+    Index entries = gemm_.depth ? std::min(plan_.block_batch, gemm_.batch - entry) : 0;
+    for (int i = 0; i < 2; ++i) entries = gaps_.a_entries[i].Run(entry, gaps_.b_entries[i].Run(entry, entries));
+    return {entry, entries, begin, std::min(gemm_.depth, begin + plan_.block_depth)};
+  }
+
+  Depth After(const Depth& depth) const {
+    return depth.end < gemm_.depth ? DepthFrom(depth.entry, depth.end) : DepthFrom(depth.entry + depth.entries, 0);
+  }
+
+  // These are good as far as the next gap.
+  Operand A(Index row, const Depth& depth) const {
+    Operand a = gemm_.a.From(row, depth.begin, depth.entry);
+    a.data = a.data + gaps_.a_rows.Before(row) + gaps_.a_entries[0].Before(depth.entry) +
+             gaps_.a_entries[1].Before(depth.entry);
+    return a;
+  }
+  Operand B(Index column, const Depth& depth) const {
+    Operand b = gemm_.b.From(column, depth.begin, depth.entry);
+    b.data = b.data + gaps_.b_entries[0].Before(depth.entry) + gaps_.b_entries[1].Before(depth.entry);
+    return b;
+  }
+  Matrix Out(Index row, Index column) const { return gemm_.out.From(row, column + gaps_.out_rows.Before(row)); }
+
+  // Packing closes the gaps of a.
+  Index RowsOfBlock(Index row, Index end_row) const {
+    const Index rows = gaps_.out_rows.Run(row, std::min(plan_.block_rows, end_row - row));
+    return packs_a_ ? rows : gaps_.a_rows.Run(row, rows);
+  }
+
+  Start StartAt(const Depth& depth) const {
+    if (depth.entry == 0 && depth.begin == 0) return gemm_.start;
+    return gemm_.start == Start::kAdd || gemm_.depth * gemm_.batch > kLongSum ? Start::kAdd : Start::kResume;
+  }
+
+  void RunTask(Index task) const {
+    const Index first_row = first_row_ + task % plan_.row_tasks * plan_.task_rows;
+    const Index first_column = task / plan_.row_tasks * plan_.task_columns;
+    const Index end_row = std::min(first_row_ + rows_, first_row + plan_.task_rows);
+    const Index end_column = std::min(gemm_.columns, first_column + plan_.task_columns);
+
+    // Sums that are not in the output's type wait in a buffer, which holds one block unless a later one adds to it.
+    const bool sums_in_out = SizeOf(gemm_.out.origin.type) == kWordBytes, keeps_sums = After(DepthFrom(0, 0)).entries;
+    const Index sums_stride = PaddedStride(keeps_sums ? plan_.task_columns : plan_.block_columns);
+    const Scratch sums_buffer(!sums_in_out * (keeps_sums ? plan_.task_rows : plan_.block_rows) * sums_stride);
+    const Scratch a_buffer((packs_a_ && !shares_a_) * plan_.block_batch * plan_.block_rows * a_row_, Type::kU8);
+    const Scratch b_buffer(IsBuffered() * plan_.block_batch * BlockBytesOfB(), Type::kU8);
+    const auto sums_at = [&](Index row, Index column) {
+      Matrix sums = sums_in_out ? Out(row, column) : Matrix{sums_buffer.pointer(), sums_stride};
+      if (!sums_in_out && keeps_sums) sums = sums.From(row - first_row, column - first_column);
+      sums.origin.type = gemm_.compute == Type::kS32 ? Type::kS32 : Type::kF32;
+      return sums;
+    };
+
+    Depth depth = DepthFrom(0, 0);
+    do {  // Even with nothing to sum, the sums are zeroed and finished.
+      const Depth next = After(depth);
+      Dot dot{};
+      dot.words = CeilDiv(depth.size(), ElementsPerWord(engine_.b));
+      dot.batch = depth.entries;
+      dot.start = StartAt(depth);
+      for (Index column = first_column; column < end_column; column += plan_.block_columns) {
+        dot.columns = std::min(plan_.block_columns, end_column - column);
+        PrepareB(column, depth, b_buffer.as<char>(), dot);
+        const Index following = column + dot.columns;
+        dot.ahead = following < end_column ? AheadOfB(following, end_column, depth)
+                    : next.entries         ? AheadOfB(first_column, end_column, next)
+                                           : AheadOfCaller(dot.words);
+        for (Index row = first_row; row < end_row; row += dot.rows, dot.ahead = {}) {
+          dot.rows = RowsOfBlock(row, end_row);
+          PrepareA(row, depth, a_buffer.as<char>(), dot);
+          Accumulate(sums_at(row, column), dot);
+          if (!next.entries) Finish({sums_at(row, column), row, column, dot.rows, dot.columns});
+        }
+      }
+      depth = next;
+    } while (depth.entries);
+  }
+
+  Ahead AheadOfB(Index column, Index end_column, const Depth& depth) const {
+    if (right_ != RightSide::kPanels) return {};
+    return {B(column, depth).data.as<char>(), CeilDiv(std::min(plan_.block_columns, end_column - column), kPanel),
+            gemm_.b.outer_stride * SizeOf(gemm_.b.data.type)};
+  }
+
+  // A tile walks through what it fetches as it does through b, so it takes panels to walk line by line.
+  Ahead AheadOfCaller(Index words) const {
+    if (right_ != RightSide::kPanels || gemm_.needed_next.empty() || words == 0) return {};
+    return {gemm_.needed_next.data(), CeilDiv(gemm_.needed_next.size(), words * kPanelRowBytes),
+            words * kPanelRowBytes};
+  }
+
+  bool IsReadableAsRows(const Operand& operand, Format format) const {
+    return HasFormat(operand.data.type, format) && operand.depth_stride == 1 &&
+           gemm_.depth % ElementsPerWord(engine_.b) == 0;
+  }
+
+  RightSide ChooseRightSide() const {
+    const Operand& b = gemm_.b;
+    if (b.in_panels) return RightSide::kPanels;
+    if (b.compressed) return RightSide::kExpanded;
+    if (engine_.ReadsPlainB()) return RightSide::kInPlace;
+    if (engine_.IsInner()) return IsReadableAsRows(b, engine_.b) ? RightSide::kInPlace : RightSide::kPacked;
+    if (b.data.type != Type::kF32 || engine_.b != Format::kF32 || b.outer_stride != 1) return RightSide::kPacked;
+    // Packing pays when enough rows share it, unless the matrix's rows are short, aligned and spread over the cache.
+    const Index lines = b.depth_stride / kPanel;
+    const bool compact = b.depth_stride % kPanel == 0 && lines <= (lines % 2 ? 48 : 8);
+    return gemm_.rows <= kStreamingRows || compact ? RightSide::kInPlace : RightSide::kPacked;
+  }
+
+  bool IsBuffered() const { return right_ == RightSide::kPacked || right_ == RightSide::kExpanded; }
+  static Index RowBytes(Format format, Index depth) {
+    return PaddedStride(CeilDiv(depth, ElementsPerWord(format))) * kWordBytes;
+  }
+  Index PanelBytes() const { return (CeilDiv(plan_.block_depth, ElementsPerWord(engine_.b)) | 1) * kPanelRowBytes; }
+  Index BlockBytesOfB() const {
+    return engine_.IsInner() ? plan_.block_columns * RowBytes(engine_.b, plan_.block_depth)
+                             : CeilDiv(plan_.block_columns, kPanel) * PanelBytes();
+  }
+
+  void PackEntries(const Operand& from, Index outer, const Depth& depth, Format format, bool to_panels, char* to,
+                   Index to_stride, Index to_batch) const {
+    for (Index entry = 0; entry < depth.entries; ++entry) {
+      backend_.pack({from.data + entry * from.batch_stride, outer, depth.size(), from.outer_stride, from.depth_stride,
+                     format, to_panels, to + entry * to_batch, to_stride});
+    }
+  }
+
+  void PackRowsOfA(Index row, Index rows, const Depth& depth, char* to, Index to_batch) const {
+    for (Index done = 0, run; done < rows; done += run) {
+      run = gaps_.a_rows.Run(row + done, rows - done);
+      PackEntries(A(row + done, depth), run, depth, engine_.a, false, to + done * a_row_, a_row_, to_batch);
+    }
+  }
+
+  void PackAllOfA(Team& team) const {
+    // Pieces that are long the way that the source runs.
+    const bool along = gemm_.a.depth_stride == 1;
+    const Index height = along ? 32 : 256, deep = along ? 4096 : 64;
+    const Index across = CeilDiv(gemm_.depth, deep), down = CeilDiv(rows_, height);
+    const auto pack = [&](Index piece) {
+      const Index begin = piece % across * deep, row = piece / across % down * height, entry = piece / across / down;
+      PackRowsOfA(first_row_ + row, std::min(height, rows_ - row),
+                  {entry, 1, begin, std::min(gemm_.depth, begin + deep)}, SharedA(first_row_ + row, begin, entry), 0);
+    };
+    Team alone;
+    (rows_ * gemm_.depth * gemm_.batch < kSharedPacking ? alone : team).For(across * down * gemm_.batch, pack);
+  }
+
+  char* SharedA(Index row, Index depth, Index entry) const {
+    return shared_a_.as<char>() + (entry * rows_ + row - first_row_) * a_row_ +
+           depth / ElementsPerWord(engine_.a) * kWordBytes;
+  }
+
+  void PrepareA(Index row, const Depth& depth, char* buffer, Dot& dot) const {
+    if (!packs_a_) {
+      const Operand a = A(row, depth);
+      const Index bytes = SizeOf(a.data.type);
+      dot.a = a.data.as<char>(), dot.a_row = a.outer_stride * bytes, dot.a_batch = a.batch_stride * bytes;
+    } else if (shares_a_) {
+      dot.a = SharedA(row, depth.begin, depth.entry), dot.a_row = a_row_, dot.a_batch = rows_ * a_row_;
+    } else {
+      dot.a = buffer, dot.a_row = a_row_, dot.a_batch = dot.rows * a_row_;
+      PackRowsOfA(row, dot.rows, depth, buffer, dot.a_batch);
+    }
+  }
+
+  void PrepareB(Index column, const Depth& depth, char* buffer, Dot& dot) const {
+    const Operand b = B(column, depth);
+    const Index bytes = SizeOf(b.data.type);
+    dot.b = IsBuffered() ? buffer : b.data.as<char>();
+    dot.b_batch = IsBuffered() ? BlockBytesOfB() : b.batch_stride * bytes;
+    dot.b_word = kPanelRowBytes;
+    if (IsBuffered()) {
+      dot.b_panel = engine_.IsInner() ? RowBytes(engine_.b, plan_.block_depth) : PanelBytes();
+    } else if (b.in_panels || engine_.IsInner()) {
+      dot.b_panel = b.outer_stride * bytes;
+    } else {
+      dot.b_word = b.depth_stride * bytes, dot.b_panel = kPanel * bytes;
+    }
+    if (right_ == RightSide::kPacked) {
+      PackEntries(b, dot.columns, depth, engine_.b, !engine_.IsInner(), buffer, dot.b_panel, dot.b_batch);
+    } else if (right_ == RightSide::kExpanded && engine_.ReadsPlainB()) {
+      dot.b_word = kPanel * bytes;
+      for (Index panel = 0; panel < CeilDiv(dot.columns, kPanel); ++panel) {
+        b.compressed->Expand(column / kPanel + panel, depth.begin, depth.size(),
+                             reinterpret_cast<uint16_t*>(buffer + panel * dot.b_panel));
+      }
+    } else if (right_ == RightSide::kExpanded) {
+      b.compressed->PackBlock(
+          {{}, dot.columns, depth.size(), b.outer_stride, b.depth_stride, engine_.b, true, buffer, dot.b_panel}, column,
+          depth.begin);
+    }
+  }
+
+  void Accumulate(Matrix sums, Dot& dot) const {
+    dot.c = sums.origin.as<char>();
+    dot.c_row = sums.stride * kWordBytes;
+    if (dot.words > 0 && dot.batch > 0) return backend_.Run(engine_.kernel, dot);
+    for (Index row = 0; row < dot.rows && dot.start == Start::kZero; ++row) {
+      std::memset(sums.Row(row).data, 0, dot.columns * kWordBytes);
+    }
+  }
+
+  void Finish(SumBlock block) const {
+    if (gemm_.epilogue) gemm_.epilogue(block);
+    if (block.sums.origin.type == gemm_.out.origin.type) return;
+    backend_.convert(block.sums, Out(block.row, block.column), block.rows, block.columns);
+  }
+
+  const Backend& backend_;
+  const Gemm& gemm_;
+  const Gaps& gaps_;
+  const Index first_row_, rows_;
+  const Engine engine_;
+  const bool packs_a_;
+  const RightSide right_;
+  const Plan plan_;
+  const bool shares_a_;  // Several blocks of b need it, so it is packed once, beforehand.
+  const Index a_row_;
+  const Scratch shared_a_;
+};
+
+}  // namespace
+
+void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {
+  // Slabs of rows bound the memory that a takes when it is packed.
+  const Index slab =
+      EvenPiece(gemm.rows, std::max<Index>((8 << 20) / (gemm.batch * (gemm.depth + 32) + 1), kLeastSlabRows));
+  for (Index row = 0; row < gemm.rows; row += slab) {
+    Product(backend, gemm, row, std::min(slab, gemm.rows - row), team.size()).Run(team);
+  }
+}
+
+}  // namespace jax_xsmm

@@ -1,0 +1,52 @@
+// Recurrent layers: one loop over time for each pass, whatever the cell.
+#pragma once
+
+#include "base/team.h"
+#include "gemm/blocking.h"
+#include "gemm/operand.h"
+
+namespace jax_xsmm {
+
+// Sequences are [rows, steps, ...], or [steps, rows, ...] if time-major. States are float32 [rows, hidden].
+struct Recurrent {
+  const Cell& cell;  // Of the backend that runs the layer.
+  Activation activation;
+  Type compute;
+  bool reverse, time_major;
+  Index rows, steps, inputs, hidden;
+  Pointer x;
+  Operand kernel, recurrent_kernel;  // Never in panels for the backward pass.
+  // These three may be absent.
+  const float* initial_h;
+  const int32_t* lengths;
+  const uint8_t* resets;
+  // The forward pass writes these, the record only if it is present, and the backward pass reads them.
+  Pointer h;
+  float* record;  // [steps, rows, slots * hidden], in the order that the steps are taken, and then zeros.
+};
+
+// All but final_h may be absent.
+struct RecurrentForwardArrays {
+  const float *bias, *recurrent_bias, *initial_c;
+  float forget_bias;
+  Pointer c;
+  float *final_c, *final_h;
+};
+
+// Any of these may be absent: an incoming gradient is then zero, and an outgoing one is not computed.
+struct RecurrentGradients {
+  Pointer dh, dc;
+  const float *dfinal_h, *dfinal_c;
+  Pointer dx, dkernel, drecurrent_kernel, dbias, drecurrent_bias;
+  float *dinitial_h, *dinitial_c;
+};
+
+// What one step costs, in multiply-adds: its product, and the cell.
+constexpr double StepWork(const Cell& cell, Index rows, Index hidden) {
+  return ProductWork(rows, cell.gates * hidden, hidden + 48, /*weights_in_cache=*/true);
+}
+
+void RecurrentForward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentForwardArrays& arrays);
+void RecurrentBackward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentGradients& gradients);
+
+}  // namespace jax_xsmm

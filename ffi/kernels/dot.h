@@ -148,7 +148,8 @@ void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
 template <class Product>
 void DotOf(const Dot& dot) {
   // Strips of even height: a short last one would leave the multipliers idle.
-  const Index strips = CeilDiv(dot.rows, kTileRows), height = dot.rows / strips, taller = dot.rows % strips;
+  const Index strips = CeilDiv(dot.rows, kTileRows);
+  const Index height = strips == 1 ? dot.rows : dot.rows / strips, taller = dot.rows - height * strips;
   Ahead ahead = dot.ahead;
   for (Index strip = 0, row = 0; strip < strips; ++strip) {
     const Index rows = height + (strip < taller);

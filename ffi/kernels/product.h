@@ -64,9 +64,8 @@ constexpr Index kNarrow = 4;
 
 constexpr Index kSmallDepth = 64;
 
-// For each member, c[rows, columns] = bias + a[rows, depth] * b[depth, columns]. c has no gaps, and unless its
-// rows are whole panels, up to kPanel elements after it may be written. Either b.outer is 1, or b.depth is 1 and the
-// depth at most kSmallDepth.
+// For each member, c[rows, columns] = bias + a[rows, depth] * b[depth, columns]. c has no gaps. Either b.outer is 1, or
+// b.depth is 1 and the depth at most kSmallDepth.
 struct SmallProducts {
   struct Side {
     const float* data;

@@ -13,7 +13,13 @@ struct SmallLines {
   float* c;
 };
 
-// One vector of columns. Stores are whole: what they spill is written over later.
+// Partial stores can be slow, so this spills into what will be written later, if anything will.
+template <class Lanes>
+inline void StoreInOrder(const SmallProducts& p, float* to, Vec sums, Lanes lanes) {
+  to + kLanes <= p.c + p.members* p.rows* p.columns ? Store(to, sums) : Store(to, sums, lanes);
+}
+
+// One vector of columns.
 template <int kLines, class Lanes>
 inline void SmallTile(const SmallProducts& p, const SmallLines& at, Index first, Lanes lanes) {
   Vec sums[kLines];
@@ -27,7 +33,7 @@ inline void SmallTile(const SmallProducts& p, const SmallLines& at, Index first,
     }
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < kLines; ++i) Store(at.c + (first + i) * p.columns, sums[i]);
+  for (int i = 0; i < kLines; ++i) StoreInOrder(p, at.c + (first + i) * p.columns, sums[i], lanes);
 }
 
 // Some columns of a b that runs along the depth, as one vector for each depth.
@@ -43,8 +49,22 @@ inline void TurnColumns(const float* b, Index stride, Index depth, Lanes columns
   });
 }
 
+// With a depth of 1 and no bias, as in the weight gradient of one row.
+inline void OuterProducts(const SmallProducts& p) {
+  float* c = p.c;
+  for (Index member = 0; member < p.members; ++member) {
+    const float *const a = p.a.data + member * p.a.member, *const b = p.b.data + member * p.b.member;
+    for (Index row = 0; row < p.rows; ++row, c += p.columns) {
+      const Vec left = Splat(a[row * p.a.outer]);
+      ForEachVector(p.columns,
+                    [&](Index i, auto lanes) { StoreInOrder(p, c + i, left * LoadFloats(b + i, lanes), lanes); });
+    }
+  }
+}
+
 [[gnu::flatten]] void MultiplySmall(const SmallProducts& arguments) {
   const SmallProducts p = arguments;  // A copy, which the stores cannot alias.
+  if (p.depth == 1 && p.b.outer == 1 && !p.bias.data) return OuterProducts(p);
   alignas(64) float turned[kSmallDepth * kLanes];
   const bool turns = p.b.outer != 1, by_members = p.rows == 1 && !turns;
   const Index lines = by_members ? p.members : p.rows;

@@ -19,7 +19,7 @@ from jax_xsmm._core.operation import Names, Operation, Role, derivative
 from jax_xsmm._core.sharding import vary_together
 
 # Below this, XLA's own code ends before a foreign call has started, and fuses with its neighbours too.
-LEAST_NATIVE_WORK = 1 << 15
+LEAST_NATIVE_WORK = 1 << 17
 
 
 def _define(name: str) -> Primitive:

@@ -34,8 +34,8 @@ class Floats {
 void Write(const Backend& backend, SmallProducts products, Pointer out, std::span<const EpilogueStep> steps = {}) {
   if (!out) return;
   const Index size = products.members * products.rows * products.columns;
-  const bool in_place = out.type == Type::kF32 && products.columns % kPanel == 0;
-  const Scratch buffer(!in_place * (size + kPanel));
+  const bool in_place = out.type == Type::kF32;
+  const Scratch buffer(!in_place * size);
   SumBlock block{{in_place ? out : buffer.pointer()}, 0, 0, 1, size};
   products.c = block.sums.origin.as<float>();
   backend.multiply_small(products);

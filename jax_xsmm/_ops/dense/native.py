@@ -9,6 +9,7 @@ import numpy as np
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
+from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
@@ -16,7 +17,7 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
-from jax_xsmm._ops.product.equations import plus_bias
+from jax_xsmm._ops.product.equations import plus_bias, rounded
 
 # A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
 _DWARFS = 16
@@ -112,16 +113,23 @@ class Dense(Operation):
         return self._call(call, "dense_forward", operands, operands | bias, outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        operands, results = only(arrays, "dy"), self.kernel.plain_specs(wanted)
+        operands, results = only(arrays, "dy"), dict(self.kernel.plain_specs(wanted))
+        # For one row the kernel's gradient is `x` times the bias's, which XLA fuses into whatever adds it up.
+        outer = results.pop("dkernel", None) if call.shape(arrays["x"])[0] == 1 and not always_native.value else None
+        if outer or "dbias" in results:
+            results["dbias"] = Spec(self.kernel.shape[1:], FLOAT32)
         if self.activation:
             operands["kept"] = arrays[self._kept]
         if "dkernel" in results:
             operands["x"] = arrays["x"]
         if "dx" in results:
             operands |= self.kernel.for_backward(arrays)
-        bias = {name: own._replace(dtype=FLOAT32) for name, own in only(wanted, "dbias").items()}
-        gradients = self._call(call, "dense_backward", arrays, operands, {**results, **bias})
-        gradients |= {name: gradients[name].astype(wanted[name].dtype) for name in bias}
+        gradients = self._call(call, "dense_backward", arrays, operands, results)
+        if outer:
+            x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
+            gradients["dkernel"] = (x * dz).astype(outer.dtype)
+        if "dbias" in wanted:
+            gradients["dbias"] = gradients["dbias"].astype(wanted["dbias"].dtype)
         return self.kernel.encode_gradient(gradients, wanted)
 
 

@@ -44,6 +44,8 @@ bench: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch' 2>/dev/null || $(TORCH_PYTHON) -m pip install torch==2.13.0
 	$(BIN)/python -m benchmarks --torch-python $(TORCH_PYTHON)
 	$(BIN)/python -m benchmarks.properties
+	$(BIN)/python -m benchmarks.hard_uses
+	$(BIN)/python -m benchmarks.programs
 
 clean:
 	rm -rf $(VENV) build

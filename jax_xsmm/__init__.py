@@ -17,6 +17,7 @@ from jax_xsmm._ops.brgemm.native import brgemm
 from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compress, pack, unpack
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
+from jax_xsmm._rewrite.accelerate import accelerate
 from jax_xsmm._rewrite.explain import explain
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "PackedKernel",
     "Statistics",
     "__version__",
+    "accelerate",
     "batch_norm",
     "batch_statistics",
     "brgemm",

@@ -17,13 +17,16 @@ struct RecurrentCall {
         major(time_major ? steps : rows),
         minor(time_major ? rows : steps),
         x(call.Operand("x", kFloats, {major, minor, inputs})),
-        h(forward ? SequenceResult("h", hidden, true) : call.Operand("h", kFloats, {major, minor, hidden})),
+        final_h(forward ? StateResult("final_h", true) : Array()),
+        h(forward ? SequenceResult("h", hidden) : call.Operand("h", kFloats, {major, minor, hidden})),
         width(cell.gates * hidden),
-        kernel(call, "kernel", inputs, hidden, cell.gates, forward),
+        projected(!call.HasOperand("kernel") && !call.HasOperand("packed_kernel")),
+        kernel(projected ? KernelOperand() : KernelOperand(call, "kernel", inputs, hidden, cell.gates, forward)),
         recurrent_kernel(call, "recurrent_kernel", hidden, hidden, cell.gates, forward),
         initial_h(State("initial_h")),
         lengths(call.Operand("lengths", {Type::kS32}, {rows}, kOptional)),
         resets(call.Operand("resets", {Type::kBool}, {major, minor}, kOptional)) {
+    Call::Require(!projected || Index(inputs) == width, "kernel", "is missing");
     // Saved programs may type the record as opaque words.
     const Size slots(cell.slots * hidden);
     record = forward ? call.Result("record", {Type::kF32, Type::kU32}, {steps, rows, slots}, kOptional)
@@ -34,13 +37,14 @@ struct RecurrentCall {
   Array StateResult(std::string_view name, bool required = false) {
     return call.Result(name, kFloat32, {rows, hidden}, required);
   }
-  Array SequenceResult(std::string_view name, const Size& features, bool required = false) {
-    return call.Result(name, kFloats, {major, minor, features}, required);
+  Array SequenceResult(std::string_view name, const Size& features) {
+    return call.Result(name, kFloats, {major, minor, features}, kOptional);
   }
 
   // One large product for the inputs, and a small one at each step.
   double Work() const {
-    return ProductWork(double(steps) * rows, width, inputs) + steps * StepWork(cell, rows, hidden);
+    return ProductWork(double(steps) * rows, width, projected ? 0 : Index(inputs)) +
+           steps * StepWork(cell, rows, hidden);
   }
 
   Recurrent Layer(Index group) const {
@@ -69,8 +73,9 @@ struct RecurrentCall {
   const Type compute;
   const bool reverse, time_major;
   const Size rows, steps, inputs, hidden, &major, &minor;
-  const Array x, h;
+  const Array x, final_h, h;
   const Size width;
+  const bool projected;  // Whether x is the input's share of the gates already.
   const KernelOperand kernel, recurrent_kernel;
   const Array initial_h, lengths, resets;
   Array record;
@@ -87,11 +92,11 @@ void HandleRecurrentForward(Call& call) {
       pass.cell.has_recurrent_bias ? call.Operand("recurrent_bias", kFloat32, {pass.width}, kOptional) : Array();
   const Array initial_c = has_c ? pass.State("initial_c") : Array();
   const Array c = has_c ? pass.SequenceResult("c", pass.hidden) : Array();
-  const Array final_c = has_c ? pass.StateResult("final_c") : Array(), final_h = pass.StateResult("final_h", true);
+  const Array final_c = has_c ? pass.StateResult("final_c") : Array();
   call.ForEachGroup(pass.Work(), [&](Index group, const Backend& backend, Team& team) {
     RecurrentForward(backend, team, pass.Layer(group),
                      {bias[group].as<float>(), recurrent_bias[group].as<float>(), initial_c[group].as<float>(),
-                      forget_bias, c[group], final_c[group].as<float>(), final_h[group].as<float>()});
+                      forget_bias, c[group], final_c[group].as<float>(), pass.final_h[group].as<float>()});
   });
 }
 
@@ -101,7 +106,8 @@ void HandleRecurrentBackward(Call& call) {
   const Array dc = call.Operand("dc", kFloats, {pass.major, pass.minor, pass.hidden}, kOptional);
   const Array dfinal_h = pass.State("dfinal_h"), dfinal_c = pass.State("dfinal_c");
   const Array dx = pass.SequenceResult("dx", pass.inputs);
-  const Array dkernel = call.Result("dkernel", kFloats, {pass.inputs, pass.width}, kOptional);
+  const Array dkernel =
+      pass.projected ? Array() : call.Result("dkernel", kFloats, {pass.inputs, pass.width}, kOptional);
   const Array drecurrent_kernel = call.Result("drecurrent_kernel", kFloats, {pass.hidden, pass.width}, kOptional);
   const Array dbias = call.Result("dbias", kFloat32, {pass.width}, kOptional);
   const Array drecurrent_bias = call.Result("drecurrent_bias", kFloat32, {pass.width}, kOptional);

@@ -37,12 +37,11 @@ def _zero_like(array: jax.Array) -> ad.Zero:
 def _forward_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Forward) -> tuple[Any, Any]:
     operation, moving = step.operation, _nonzero(step.operands, tangents)
     read = operation.saves(tuple(moving))
-    saved = [name for name in read if operation.operands[name].role is Role.SAVED and name not in step.saved]
-    outputs = dataclasses.replace(step, saved=(*step.saved, *saved)).bind(operands)
+    outputs = dataclasses.replace(step, outputs=tuple(dict.fromkeys(step.outputs + read))).bind(operands)
     kept = {name: array for name, array in zip(step.operands, operands) if name not in operation.forgets()}
     kept |= {name: outputs[name] for name in read}
 
-    asked = {name: outputs[name] for name in step.specs(operands)}
+    asked = {name: outputs[name] for name in step.outputs}
     wanted = tuple(name for name, array in asked.items() if moving and jnp.issubdtype(array.dtype, jnp.inexact))
     push = Tangent(operation, step.groups, tuple(kept), tuple(moving), wanted)
     pushed = dict(zip(wanted, push.bind([*kept.values(), *moving.values()]).values())) if wanted else {}
@@ -93,7 +92,7 @@ def _require_linear(step: Pass, inputs: Sequence[Any], is_linear_in: Callable[[s
 def _transpose_forward(cotangents: Sequence[Any], *inputs: Any, step: Forward) -> list[Any]:
     """For other operations' rules, linear solvers and `custom_jvp` rules."""
     point = _require_linear(step, inputs, step.operation.is_linear_in)
-    given = _nonzero(list(step.specs(point)), cotangents)
+    given = _nonzero(step.outputs, cotangents)
     return _pull_back(step, dict(zip(step.operands, point)), given, step.operands, inputs)
 
 

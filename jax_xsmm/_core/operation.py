@@ -15,6 +15,9 @@ from jax_xsmm._core.native_call import Buffer, NativeCall, Specs
 
 Names = tuple[str, ...]
 
+# Below this, XLA's own code ends before a foreign call has started, and fuses with its neighbours too.
+LEAST_WORK = 1 << 17
+
 
 class Role(enum.Enum):
     INPUT = enum.auto()
@@ -32,6 +35,7 @@ class Operand(NamedTuple):
     row_axis: int | None = None  # Rows are independent examples, of which there may as well be more.
     reused_by: str | None = None  # A result that may be written over it.
     column_axis: int | None = None  # Columns are independent too, but each has weights of its own.
+    optional: bool = False  # Whether the kernels can leave this result out.
 
 
 def derivative(name: str) -> str:
@@ -48,6 +52,8 @@ class Operation(abc.ABC):
 
     In `forward` and `backward` every array starts with the call's group axes. Nothing else sees them.
     """
+
+    least_work: float = dataclasses.field(default=LEAST_WORK, kw_only=True, repr=False)  # That runs on the kernels.
 
     @property
     @abc.abstractmethod

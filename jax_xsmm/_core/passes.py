@@ -12,14 +12,11 @@ import jax.export
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jax_xsmm._core.arguments import Arrays, Shape
+from jax_xsmm._core.arguments import Arrays, Shape, only
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import Context, NativeCall, Spec, Specs, like
 from jax_xsmm._core.operation import Names, Operation, Role, derivative
 from jax_xsmm._core.sharding import vary_together
-
-# Below this, XLA's own code ends before a foreign call has started, and fuses with its neighbours too.
-LEAST_NATIVE_WORK = 1 << 17
 
 
 def _define(name: str) -> Primitive:
@@ -78,7 +75,7 @@ class Pass(abc.ABC):
 
     def is_small(self, inputs: Sequence[Any]) -> bool:
         """Whether a foreign call would cost more than it saves. Only lowering may ask: `vmap` can still enlarge it."""
-        return not always_native.value and self.work(inputs) < LEAST_NATIVE_WORK
+        return not always_native.value and self.work(inputs) < self.operation.least_work
 
     def bind(self, inputs: Sequence[Any]) -> Arrays:
         return dict(zip(self.specs(inputs), self.PRIMITIVE.bind(*inputs, step=self)))
@@ -116,23 +113,23 @@ class Forward(Pass):
     PRIMITIVE = forward_p
 
     operands: Names
-    saved: Names = ()  # Outputs beside the results.
+    outputs: Names
 
     @property
     def inputs(self) -> Names:
         return self.operands
 
     def _member_specs(self, inputs: Specs) -> Specs:
-        declared, shapes = self.operation.operands, self.operation.shapes(inputs)
-        return {name: spec for name, spec in shapes.items() if declared[name].role is Role.RESULT or name in self.saved}
+        return only(self.operation.shapes(inputs), *self.outputs)
 
     def _member(self, arrays: Arrays) -> Arrays:
-        specs = {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
-        return self.operation.equations(arrays, tuple(self._member_specs(specs)))
+        return self.operation.equations(arrays, self.outputs)
 
     def natively(self, *inputs: jax.Array, context: Context) -> list[jax.Array]:
         call, arrays, specs = self._call(inputs, context)
-        outputs = self.operation.forward(call, arrays, specs)
+        declared, shapes = self.operation.operands, self.operation.shapes(self.members(inputs))
+        required = (name for name in shapes if declared[name].role is Role.RESULT and not declared[name].optional)
+        outputs = self.operation.forward(call, arrays, only(shapes, *required, *specs))
         return [outputs[name] for name in specs]
 
 
@@ -189,4 +186,6 @@ class Backward(_Derivative):
 def apply(operation: Operation, **operands: jax.Array | None) -> Arrays:
     """The operation's results, for the operands that are not None."""
     given = {name: array for name, array in sorted(operands.items()) if array is not None}
-    return Forward(operation, 0, tuple(given)).bind(vary_together(list(given.values())))
+    shapes = operation.shapes({name: Spec(array.shape, array.dtype) for name, array in given.items()})
+    results = tuple(name for name in shapes if operation.operands[name].role is Role.RESULT)
+    return Forward(operation, 0, tuple(given), results).bind(vary_together(list(given.values())))

@@ -10,7 +10,6 @@ from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
-from jax_xsmm._core.operation import Role
 from jax_xsmm._core.passes import PRIMITIVES, Forward, forward_p
 
 
@@ -18,12 +17,8 @@ def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], 
     if not any(used):
         return [False] * len(equation.invars), None
     step = equation.params["step"]
-    if isinstance(step, Forward):
-        names = step.specs([variable.aval for variable in equation.invars])
-        used = [one or step.operation.operands[name].role is Role.RESULT for name, one in zip(names, used)]
-        step = dataclasses.replace(step, saved=tuple(n for n in itertools.compress(names, used) if n in step.saved))
-    else:
-        step = dataclasses.replace(step, wanted=tuple(itertools.compress(step.wanted, used)))
+    field = "outputs" if isinstance(step, Forward) else "wanted"
+    step = dataclasses.replace(step, **{field: tuple(itertools.compress(getattr(step, field), used))})
     outputs = list(itertools.compress(equation.outvars, used))
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params={"step": step})
 

@@ -3,16 +3,22 @@
 Everything is read from the traced program, so a function that `jit` has already cached is explained like any other.
 """
 
-from collections.abc import Callable, Iterator
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
 from jax_xsmm._core.fallback import FALLBACK, describe
 from jax_xsmm._core.machine import cpu_info
 from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
+from jax_xsmm._rewrite.interpreter import ACCELERATED, LEFT
+
+_PRODUCTS = "dot_general", "conv_general_dilated"
 
 
 class Entry(NamedTuple):
@@ -50,29 +56,66 @@ def _pass_entry(step: Pass, inputs: list[Any]) -> Entry:
     return Entry(name, arrays, True, f"native ({cpu_info().isa}{compute})")
 
 
-def _entries(jaxpr: Any) -> Iterator[Entry]:
+def _user_line(equation: Any) -> str:
+    """The innermost frame that belongs to no installed library."""
+    traceback, libraries = equation.source_info.traceback, (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+    for frame in traceback.frames if traceback else ():
+        path = Path(frame.file_name)
+        if (
+            not any(path.is_relative_to(one) for one in (*libraries, Path(__file__).parents[1]))
+            and "site-packages" not in path.parts
+        ):
+            return f"{frame.file_name}:{frame.line_num}"
+    return source_info_util.summarize(equation.source_info)
+
+
+def _has_product(jaxpr: Any) -> bool:
+    return any(
+        one.primitive.name in _PRODUCTS
+        or one.primitive in PRIMITIVES
+        or any(map(_has_product, jaxprs_in_params(one.params)))
+        for one in jaxpr.eqns
+    )
+
+
+def _entries(jaxpr: Any, outer: Sequence[str] = ()) -> Iterator[Entry]:
     for equation in jaxpr.eqns:
-        primitive, scope = equation.primitive.name, str(equation.source_info.name_stack)
-        inputs = [variable.aval for variable in equation.invars]
+        primitive, own = equation.primitive.name, [scope.name for scope in equation.source_info.name_stack.stack]
+        inputs, scopes = [variable.aval for variable in equation.invars], [*outer, *own]
+        arrays, bodies = (
+            ", ".join(map(describe, filter(lambda aval: hasattr(aval, "dtype"), inputs))),
+            list(jaxprs_in_params(equation.params)),
+        )
         if equation.primitive in PRIMITIVES:
-            yield _pass_entry(equation.params["step"], inputs)
+            entry = _pass_entry(equation.params["step"], inputs)
+            yield (
+                entry._replace(reason=f"{entry.reason}, at {_user_line(equation)}") if ACCELERATED in scopes else entry
+            )
         elif primitive == "name" and equation.params["name"].startswith(FALLBACK):
             _, name, arrays, reason = equation.params["name"].split("\n")
             yield Entry(name, arrays, False, f"fallback: {reason}")
-        elif primitive == "dot_general" and FALLBACK not in scope:
-            where = f" in {scope}" if scope else ""
-            yield Entry(
-                primitive, ", ".join(map(describe, inputs)), False, f"XLA: a product{where} that is no layer of ours"
-            )
-        for inner in jaxprs_in_params(equation.params):
-            yield from (entry for entry in _entries(inner) if FALLBACK not in scope or entry.name != "dot_general")
+        elif FALLBACK in scopes:
+            pass
+        elif ACCELERATED in scopes:
+            if primitive in _PRODUCTS or primitive in ("scan", "while") and any(map(_has_product, bodies)):
+                reasons = [scope.removeprefix(LEFT) for scope in own if scope.startswith(LEFT)]
+                reason = (
+                    reasons[-1] if reasons else "it is inside a custom derivative, or another call that is not opened"
+                )
+                yield Entry(primitive, arrays, False, f"XLA: {reason}, at {_user_line(equation)}")
+        elif primitive == "dot_general":
+            where = f" in {equation.source_info.name_stack}" if own else ""
+            yield Entry(primitive, arrays, False, f"XLA: a product{where} that is no layer of ours")
+        for body in bodies:
+            yield from _entries(body, scopes)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fn(*args, **kwargs)`, without running it, and lists each operation or layer that it meets.
 
     Print the result to see each one's shapes and types, and whether it is native or why not. Matrix products that are
-    left to XLA, such as those of stock Flax layers, are listed too. Arrays may be `jax.ShapeDtypeStruct`s.
+    left to XLA, such as those of stock Flax layers, are listed too. Under `accelerate`, so are the loops and
+    convolutions that were left, each with its reason and source line. Arrays may be `jax.ShapeDtypeStruct`s.
     """
     leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {

@@ -20,7 +20,8 @@ class Backward {
         width_(layer.cell.gates * layer.hidden),
         phases_(layer.cell.phases),
         batch_(backend, layer, team.size()),
-        kernel_(backend, team, layer.kernel.Transposed(), {width_, gradients.dx ? layer.inputs : 0},
+        kernel_(backend, team, layer.kernel.Transposed(),
+                {width_, gradients.dx && !layer.IsProjected() ? layer.inputs : 0},
                 Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
         recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1)},
         dkernel_(gradients.dkernel, layer.inputs, width_, batch_.parts()),
@@ -70,7 +71,7 @@ class Backward {
   void Run(Part& part, const Sequences& sequences) const {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity();
     const Index state_stride = PaddedStride(layer_.hidden), gates_stride = PaddedStride(width_);
-    const Index gathered_stride = PaddedStride(std::max(layer_.inputs, layer_.hidden));
+    const Index gathered_stride = PaddedStride(std::max(layer_.IsProjected() ? 0 : layer_.inputs, layer_.hidden));
     const Scratch states(3 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
     const Scratch db(layer_.cell.writes_db ? capacity * gates_stride : 0);
     const Scratch gated_h(phases_.size > 1 ? capacity * state_stride : 0);
@@ -214,17 +215,17 @@ class Backward {
   void WriteInputGradient(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk,
                           const Buffers& buffers) const {
     const Index inputs = layer_.inputs;
+    const Matrix dx = layer_.IsProjected() ? buffers.da : buffers.gathered;
     Multiply(backend_, team,
              {.rows = chunk.rows(),
-              .columns = inputs,
+              .columns = layer_.IsProjected() ? 0 : inputs,
               .depth = width_,
               .compute = layer_.compute,
               .a = Operand::ByRows(buffers.da),
               .b = kernel_.From(0, 0),
               .out = buffers.gathered});
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
-      backend_.convert(buffers.gathered.From(place, 0), {gradients_.dx + sequences.Position(row, step) * inputs}, 1,
-                       inputs);
+      backend_.convert(dx.From(place, 0), {gradients_.dx + sequences.Position(row, step) * inputs}, 1, inputs);
     });
   }
 

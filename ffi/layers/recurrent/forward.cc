@@ -17,7 +17,7 @@ class Forward {
         arrays_(arrays),
         gates_(layer.cell.gates),
         batch_(backend, layer, team.size()),
-        kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, gates_},
+        kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, layer.IsProjected() ? 0 : gates_},
                 IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))),
         recurrent_kernel_(backend, team, layer.recurrent_kernel, {layer.hidden, layer.hidden, gates_},
                           IfPacked(batch_.format())),
@@ -48,9 +48,10 @@ class Forward {
 
   void Run(Team& team, const Sequences& sequences) const {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity(), inputs = layer_.inputs;
-    const Index state_stride = PaddedStride(layer_.hidden), gates_stride = PaddedStride(gates_ * kernel_.gate_stride());
+    const Index state_stride = PaddedStride(layer_.hidden),
+                gates_stride = PaddedStride(gates_ * recurrent_kernel_.gate_stride());
     const Scratch states(4 * rows * state_stride), sums((rows + capacity) * gates_stride);
-    const Scratch x_buffer(capacity * PaddedStride(inputs), layer_.x.type);
+    const Scratch x_buffer(!layer_.IsProjected() * capacity * PaddedStride(inputs), layer_.x.type);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
@@ -61,11 +62,7 @@ class Forward {
     const std::vector<Index> boundaries = sequences.ChunkBoundaries();
     for (size_t i = 1; i < boundaries.size(); ++i) {
       const Sequences::Chunk chunk = sequences.ChunkOf(boundaries[i - 1], boundaries[i]);
-      sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
-        const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
-        if (inputs) std::memcpy(x.Row(place).data, own.data, inputs * SizeOf(own.type));
-      });
-      Project(team, x, chunk.rows(), inputs, kernel_, 0, gates_, 0, layer_.hidden, a);
+      ProjectInputs(team, sequences, chunk, x, a);
       for (Index offset = 0; offset < chunk.steps(); ++offset) {
         const Index step = chunk.first_step + offset;
         // Threads still read the old h while others write the new one, so the two take turns.
@@ -84,6 +81,19 @@ class Forward {
     sequences.ZeroPadding(layer_.h, layer_.hidden);
     sequences.ZeroPadding(arrays_.c, layer_.hidden);
     sequences.ZeroUnusedRecords();
+  }
+
+  void ProjectInputs(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Matrix x, Matrix a) const {
+    const Index inputs = layer_.inputs, hidden = layer_.hidden;
+    sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
+      const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
+      if (layer_.IsProjected()) {
+        backend_.convert({own, hidden}, {a.Row(place), recurrent_kernel_.gate_stride()}, gates_, hidden);
+      } else if (inputs) {
+        std::memcpy(x.Row(place).data, own.data, inputs * SizeOf(own.type));
+      }
+    });
+    if (!layer_.IsProjected()) Project(team, x, chunk.rows(), inputs, kernel_, 0, gates_, 0, hidden, a);
   }
 
   // out = in @ weights, for a range of units of some gates.
@@ -124,7 +134,7 @@ class Forward {
                       .activation = layer_.activation,
                       .a = own(buffers.a),
                       .b = own(buffers.b),
-                      .gate_stride = kernel_.gate_stride(),
+                      .gate_stride = recurrent_kernel_.gate_stride(),
                       .bias = &biases_[unit],
                       .recurrent_bias = &biases_[gates_ * hidden + unit],
                       .h = own(buffers.h),

@@ -15,14 +15,17 @@ struct Recurrent {
   bool reverse, time_major;
   Index rows, steps, inputs, hidden;
   Pointer x;
-  Operand kernel, recurrent_kernel;  // Never in panels for the backward pass.
+  // Never in panels for the backward pass. Without a kernel, x is the product already.
+  Operand kernel, recurrent_kernel;
   // These three may be absent.
   const float* initial_h;
   const int32_t* lengths;
   const uint8_t* resets;
-  // The forward pass writes these, the record only if it is present, and the backward pass reads them.
+  // The forward pass writes these, each only if it is present, and the backward pass reads them.
   Pointer h;
   float* record;  // [steps, rows, slots * hidden], in the order that the steps are taken, and then zeros.
+
+  bool IsProjected() const { return !kernel.data; }
 };
 
 // All but final_h may be absent.

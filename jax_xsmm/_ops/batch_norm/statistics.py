@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.arguments import FLOAT32, Shape, array, optional
-from jax_xsmm._core.sharding import on_auto_axes, spec_of
+from jax_xsmm._core.sharding import on_auto_axes, spec_of, vary_together
 
 
 class Statistics(NamedTuple):
@@ -92,7 +92,7 @@ def merge_statistics(parts: Sequence[Statistics]) -> Statistics:
         raise ValueError("parts must hold at least one Statistics")
 
     def stack(*leaves: jax.Array) -> jax.Array:
-        return jnp.stack(leaves).astype(jnp.result_type(FLOAT32, *leaves))
+        return jnp.stack(vary_together(leaves)).astype(jnp.result_type(FLOAT32, *leaves))
 
     spec = jax.P(*spec_of(checked[0].mean))
     return on_auto_axes(lambda parts: merge_stacked(jax.tree.map(stack, *parts)), checked, spec)

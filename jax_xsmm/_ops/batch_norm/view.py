@@ -15,7 +15,7 @@ _FULL = "x", "mask", "residual", "y"
 
 
 class Squeezed:
-    """The operations' arrays without the axes that their layout does not use, over which XLA sums several times slower."""
+    """The arrays without the axes that their layout does not use, with which XLA sums several times slower."""
 
     def __init__(self, shape: Shape) -> None:
         kept = [axis for axis, size in enumerate(shape) if axis == 0 or size != 1]

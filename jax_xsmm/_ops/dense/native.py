@@ -11,7 +11,7 @@ from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, nativ
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
+from jax_xsmm._core.operation import LEAST_WORK, Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
@@ -21,6 +21,8 @@ from jax_xsmm._ops.product.equations import plus_bias, rounded
 
 # A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
 _DWARFS = 16
+# XLA fuses a layer's neighbours into its own bias and activation, which a foreign call takes this much work to make up.
+_LEAST_GAINFUL_WORK = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +75,14 @@ class Dense(Operation):
         return "y" if exact or self.activation == "relu" else "kept"
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        sums = product.multiply(operands["x"], self.kernel.plain(operands), self.compute)
+        sums = product.multiply(operands["x"], self.kernel.plain(operands), self.compute, self.least_work)
         z = plus_bias(sums, operands.get("bias"))
         y = activations.activate(self.activation, z)
         return {"y": y.astype(self.out_dtype), "kept": z if activations.KEEPS_INPUT[self.activation] else y}
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
         factors = kept["x"], self.kernel.plain(kept)
-        dsums = product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute)
+        dsums = product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute, self.least_work)
         if dsums is None:
             dz = jax.lax.broadcast(moving["bias"].astype(FLOAT32), kept["x"].shape[:1])
         else:
@@ -133,13 +135,20 @@ class Dense(Operation):
         return self.kernel.encode_gradient(gradients, wanted)
 
 
-def evaluate(layer: spec.Layer) -> jax.Array:
+def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
+    """A layer is `optional` if it stands in for the user's own, and so must be large enough to gain."""
     if reason := reason_to_fall_back(layer.compute):
         return on_reference("dense", equations.evaluate, layer, reason)
     *batch, inputs = layer.x.shape
     kernel = KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
     results = apply(
-        Dense(kernel, layer.activation, layer.compute, native_result(layer.out_dtype)),
+        Dense(
+            kernel,
+            layer.activation,
+            layer.compute,
+            native_result(layer.out_dtype),
+            least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
+        ),
         x=native_operand(layer.x, layer.compute).reshape(math.prod(batch), inputs),
         **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
         bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, total
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
+from jax_xsmm._core.operation import LEAST_WORK, Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
 from jax_xsmm._ops.product.equations import rounded
 
@@ -81,24 +81,29 @@ class Product(Operation):
 
     def gradients(self, kept: Arrays, cotangents: Arrays, wanted: Names) -> Arrays:
         arrays = kept | cotangents
-        return {name: Product(name, self.compute, kept[name].dtype)(**arrays) for name in wanted}
+        return {name: dataclasses.replace(self, result=name, out_dtype=kept[name].dtype)(**arrays) for name in wanted}
 
     def __call__(self, **arrays: jax.Array) -> jax.Array:
         return apply(self, **{name: arrays[name] for name in self.factors()})[self.result]
 
 
-def multiply(left: jax.Array, right: jax.Array, compute: np.dtype) -> jax.Array:
+def multiply(left: jax.Array, right: jax.Array, compute: np.dtype, least_work: float = LEAST_WORK) -> jax.Array:
     """`[..., C]` by `[C, K]`, in float32."""
     *batch, depth = left.shape
-    return Product("y", compute)(x=left.reshape(math.prod(batch), depth), kernel=right).reshape(*batch, right.shape[1])
+    return Product("y", compute, least_work=least_work)(x=left.reshape(math.prod(batch), depth), kernel=right).reshape(
+        *batch, right.shape[1]
+    )
 
 
 def push(
-    factors: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array | None, ...], compute: np.dtype
+    factors: tuple[jax.Array, jax.Array],
+    tangents: tuple[jax.Array | None, ...],
+    compute: np.dtype,
+    least_work: float = LEAST_WORK,
 ) -> jax.Array | None:
     """The tangent of `multiply`, without its value. None is 0."""
     (left, right), (dleft, dright) = factors, tangents
     return total(
-        None if dleft is None else multiply(dleft, right, compute),
-        None if dright is None else multiply(left, dright, compute),
+        None if dleft is None else multiply(dleft, right, compute, least_work),
+        None if dright is None else multiply(left, dright, compute, least_work),
     )

@@ -95,7 +95,9 @@ def by_phase(layer: spec.Layer, weights: Any) -> list[Any]:
 
 def run(layer: spec.Layer, multiply: product.Multiply, records: bool) -> Arrays:
     line, arrays, cell, wide = Timeline.of(layer), layer.arrays, layer.cell, sum_type(layer.compute)
-    a = plus_bias(multiply(line.read(arrays["x"]), unpack(layer.kernel), layer.compute), arrays.get("bias"))
+    x = line.read(arrays["x"])
+    a = x.astype(wide) if layer.kernel is None else multiply(x, unpack(layer.kernel), layer.compute)
+    a = plus_bias(a, arrays.get("bias"))
     # Widened outside the loop, so that their gradients are summed over time in the wide type.
     kernels = by_phase(layer, unpack(layer.recurrent_kernel).astype(wide))
     biases = by_phase(layer, arrays["recurrent_bias"].astype(wide) if "recurrent_bias" in arrays else None)

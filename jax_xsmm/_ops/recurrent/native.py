@@ -23,7 +23,7 @@ from jax_xsmm._ops.recurrent.tangents import tangents
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Operation):
     cell: Cell
-    kernels: tuple[KernelOperand, KernelOperand]
+    kernels: tuple[KernelOperand, ...]  # The recurrent one is the last, and the only one if x is projected already.
     reverse: bool
     time_major: bool
     compute: np.dtype
@@ -42,13 +42,13 @@ class Recurrent(Operation):
             *(Operand(f"initial_{name}", Role.INPUT, row_axis=0, reused_by=f"final_{name}") for name in ("c", "h")),
             Operand("lengths", Role.FLAGS, row_axis=0),
             Operand("resets", Role.FLAGS, rows),
-            *operands_of(Role.RESULT, "c", "h", row_axis=rows),
+            *(Operand(name, Role.RESULT, rows, optional=True) for name in ("c", "h")),
             *operands_of(Role.RESULT, "final_c", "final_h", row_axis=0),
             Operand("record", Role.SAVED, row_axis=1),  # In the order that the steps are taken.
         ]
 
     def shapes(self, operands: Specs) -> Specs:
-        hidden, sequence = self.kernels[1].shape[0], operands["x"].shape[:2]
+        hidden, sequence = self.kernels[-1].shape[0], operands["x"].shape[:2]
         steps, rows = sequence if self.time_major else sequence[::-1]
         return (
             dict.fromkeys(self.cell.outputs, Spec((*sequence, hidden), self.out_dtype))
@@ -57,19 +57,19 @@ class Recurrent(Operation):
         )
 
     def work(self, operands: Specs) -> float:
-        (major, minor, inputs), (hidden, width) = operands["x"].shape, self.kernels[1].shape
-        return product.product_work(major * minor, inputs + hidden, width)
+        (major, minor, inputs), (hidden, width) = operands["x"].shape, self.kernels[-1].shape
+        return product.product_work(major * minor, inputs * (len(self.kernels) - 1) + hidden, width)
 
     def factors(self) -> tuple[str, str]:
-        return "x", "kernel"
+        return "x", self.kernels[0].name
 
     def saves(self, moving: Names) -> Names:
         return "h", "record"
 
     def _layer(self, arrays: Arrays) -> spec.Layer:
-        kernel, recurrent_kernel = (kernel.plain(arrays) for kernel in self.kernels)
+        kernels = {kernel.name: kernel.plain(arrays) for kernel in self.kernels}
         options = self.reverse, self.time_major, self.compute, self.out_dtype
-        return spec.Layer(kernel, recurrent_kernel, arrays, self.cell, *options)
+        return spec.Layer(kernels.get("kernel"), kernels["recurrent_kernel"], arrays, self.cell, *options)
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         return equations.run(self._layer(operands), product.multiply, "record" in outputs)
@@ -107,14 +107,15 @@ class Recurrent(Operation):
 def evaluate(layer: spec.Layer) -> Arrays:
     if reason := reason_to_fall_back(layer.compute):
         return on_reference(layer.cell.kind, equations.evaluate, layer, reason)
-    inputs, hidden = layer.kernel.shape[0], layer.recurrent_kernel.shape[0]
-    kernel = KernelOperand("kernel", (inputs, layer.cell.gates * hidden), layer.cell.gates)
-    recurrent_kernel = KernelOperand("recurrent_kernel", (hidden, layer.cell.gates * hidden), layer.cell.gates)
+    given = {"kernel": layer.kernel, "recurrent_kernel": layer.recurrent_kernel}
+    kernels = {
+        KernelOperand(name, (one.shape[0], one.shape[1]), layer.cell.gates): one
+        for name, one in given.items()
+        if one is not None
+    }
     # The backward pass reads the outputs, so they must not be coarser than what the products saw.
     out_dtype = FLOAT32 if layer.compute == FLOAT32 else native_result(layer.out_dtype)
-    operation = Recurrent(
-        layer.cell, (kernel, recurrent_kernel), layer.reverse, layer.time_major, layer.compute, out_dtype
-    )
+    operation = Recurrent(layer.cell, tuple(kernels), layer.reverse, layer.time_major, layer.compute, out_dtype)
 
     def rebatched(name: str, array: jax.Array, old: tuple[int, ...], new: tuple[int, ...]) -> jax.Array:
         axis = operation.operands[name].row_axis
@@ -123,12 +124,12 @@ def evaluate(layer: spec.Layer) -> Arrays:
     def typed(name: str, array: jax.Array) -> jax.Array:
         if operation.operands[name].role is Role.FLAGS:
             return array
-        return native_operand(array, layer.compute) if name == "x" else cast(array, FLOAT32)
+        return native_operand(array, x_type) if name == "x" else cast(array, FLOAT32)
 
-    rows = (math.prod(layer.batch),)
+    rows, x_type = (math.prod(layer.batch),), FLOAT32 if layer.kernel is None else layer.compute
     operands = {name: typed(name, rebatched(name, array, layer.batch, rows)) for name, array in layer.arrays.items()}
-    operands |= kernel.encode(layer.kernel, layer.compute)
-    operands |= recurrent_kernel.encode(layer.recurrent_kernel, layer.compute)
+    for operand, kernel in kernels.items():
+        operands |= operand.encode(kernel, layer.compute)
     results = {name: rebatched(name, array, rows, layer.batch) for name, array in apply(operation, **operands).items()}
     return results | {name: cast(results[name], layer.out_dtype) for name in layer.cell.outputs}
 

@@ -19,7 +19,7 @@ from jax_xsmm._ops.recurrent.cells import Cell, Gru, GruResetBefore, Lstm, Rnn
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    kernel: Kernel
+    kernel: Kernel | None  # None if x is projected already.
     recurrent_kernel: Kernel
     arrays: Arrays  # x, and those given of bias, recurrent_bias, initial_c, initial_h, lengths and resets.
     cell: Cell = static()
@@ -39,7 +39,7 @@ Evaluate = Callable[[Layer], Arrays]
 def _checked(
     cell: Cell,
     x: ArrayLike,
-    kernel: KernelLike,
+    kernel: KernelLike | None,
     recurrent_kernel: KernelLike,
     biases: dict[str, ArrayLike | None],
     initial_state: Any,
@@ -53,14 +53,18 @@ def _checked(
     x = arguments.array("x", x)
     if x.ndim < 2:
         raise ValueError(f"x must have shape {'[T, ..., C]' if time_major else '[..., T, C]'}, got {x.shape}")
-    kernel, recurrent_kernel = checked_kernel("kernel", kernel), checked_kernel("recurrent_kernel", recurrent_kernel)
+    kernel = None if kernel is None else checked_kernel("kernel", kernel)
+    recurrent_kernel = checked_kernel("recurrent_kernel", recurrent_kernel)
     hidden = recurrent_kernel.shape[0]
     width = cell.gates * hidden
     if recurrent_kernel.shape[1] != width:
         raise ValueError(f"recurrent_kernel must have shape [H, {cell.gates}*H], got {recurrent_kernel.shape}")
-    if kernel.shape != (x.shape[-1], width):
+    if kernel is None and x.shape[-1] != width:
+        raise ValueError(f"x must have {width} features, those of all gates, when kernel is None; got shape {x.shape}")
+    if kernel is not None and kernel.shape != (x.shape[-1], width):
         raise ValueError(f"kernel must have shape {(x.shape[-1], width)} for x {x.shape}, got {kernel.shape}")
-    compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
+    factors = {"x": x} | ({} if kernel is None else {"kernel": kernel}) | {"recurrent_kernel": recurrent_kernel}
+    compute, out_dtype = arguments.layer_types(dtype, out_dtype, **factors)
 
     arrays = arguments.present(x=x, **{name: arguments.optional(name, b, (width,)) for name, b in biases.items()})
     layer = Layer(kernel, recurrent_kernel, arrays, cell, bool(reverse), bool(time_major), compute, out_dtype)
@@ -70,7 +74,7 @@ def _checked(
         for name, state in zip(cell.states, initial_state if cell.has_c else [initial_state]):
             arrays[f"initial_{name}"] = arguments.array("initial_state", state, (*layer.batch, hidden))
             state_type = arguments.float_type("initial_state", arrays[f"initial_{name}"].dtype)
-            arguments.require_real(state_type, x=x, kernel=kernel, recurrent_kernel=recurrent_kernel)
+            arguments.require_real(state_type, **factors)
     arguments.require_real(compute, **{name: array for name, array in arrays.items() if name != "x"})
     if lengths is not None:
         arrays["lengths"] = arguments.counts("lengths", lengths, layer.batch)
@@ -108,7 +112,7 @@ class Functions:
     def lstm(
         self,
         x: ArrayLike,
-        kernel: KernelLike,
+        kernel: KernelLike | None,
         recurrent_kernel: KernelLike,
         bias: ArrayLike | None = None,
         *,
@@ -126,7 +130,8 @@ class Functions:
 
         Args:
             x: `[..., T, C]`, or `[T, ..., C]` if `time_major`.
-            kernel: `[C, 4*H]`, plain or packed with `gates=4`.
+            kernel: `[C, 4*H]`, plain or packed with `gates=4`. With None, `x` is `[..., T, 4*H]`: the product
+                itself, which is not rounded to `dtype`.
             recurrent_kernel: `[H, 4*H]`, likewise.
             bias: `[4*H]`.
             forget_bias: Added to the forget gate before its sigmoid.
@@ -152,7 +157,7 @@ class Functions:
     def gru(
         self,
         x: ArrayLike,
-        kernel: KernelLike,
+        kernel: KernelLike | None,
         recurrent_kernel: KernelLike,
         bias: ArrayLike | None = None,
         recurrent_bias: ArrayLike | None = None,
@@ -182,7 +187,7 @@ class Functions:
     def rnn(
         self,
         x: ArrayLike,
-        kernel: KernelLike,
+        kernel: KernelLike | None,
         recurrent_kernel: KernelLike,
         bias: ArrayLike | None = None,
         *,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_xsmm._core.arguments import FLOAT32, Arrays, total
+from jax_xsmm._ops.kernels.layouts import unpack
 from jax_xsmm._ops.product import native as product
 from jax_xsmm._ops.recurrent import spec
 from jax_xsmm._ops.recurrent.cells import Gates, Step
@@ -31,21 +32,23 @@ def tangents(layer: spec.Layer, h: jax.Array, record: jax.Array, moving: Arrays,
     line, cell, compute = Timeline.of(layer), layer.cell, layer.compute
     record = line.in_order_taken(record)
 
-    def share(factors: Any, moved: Any, bias: jax.Array | None) -> jax.Array:
+    def share(dsums: jax.Array | None, dbias: jax.Array | None, columns: int) -> jax.Array:
         """A product's tangent plus its bias's, for all steps at once."""
-        shape = *record.shape[:-1], factors[1].shape[1]
-        terms = total(product.push(factors, moved, compute), None if bias is None else jnp.broadcast_to(bias, shape))
+        shape = *record.shape[:-1], columns
+        terms = total(dsums, None if dbias is None else jnp.broadcast_to(dbias, shape))
         return jnp.zeros(shape, FLOAT32) if terms is None else terms
 
-    dx = line.read(moving["x"]) if "x" in moving else None
-    da = share((line.read(layer.arrays["x"]), layer.kernel), (dx, moving.get("kernel")), moving.get("bias"))
+    da = line.read(moving["x"]) if "x" in moving else None
+    if layer.kernel is not None:
+        da = product.push((line.read(layer.arrays["x"]), unpack(layer.kernel)), (da, moving.get("kernel")), compute)
+    da = share(da if da is None else da.astype(FLOAT32), moving.get("bias"), layer.recurrent_kernel.shape[1])
     states = cell.multiplied(jnp.split(record, cell.slots, axis=-1), _entering_states(line, h))
     kernels, dkernels, dbiases = (
         by_phase(layer, weights)
         for weights in (layer.recurrent_kernel, moving.get("recurrent_kernel"), moving.get("recurrent_bias"))
     )
     db = [
-        share((state, kernel), (None, dkernel), dbias)
+        share(product.push((state, kernel), (None, dkernel), compute), dbias, kernel.shape[1])
         for state, kernel, dkernel, dbias in zip(states, kernels, dkernels, dbiases)
     ]
 

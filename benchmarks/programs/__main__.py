@@ -1,0 +1,29 @@
+"""Races whole training steps, with `accelerate` round the loss, against the same programs without it."""
+
+import sys
+
+from benchmarks.duel import Duel, run_duels
+from benchmarks.options import make_parser
+from benchmarks.programs import mlp, recurrent
+from benchmarks.race import TRAINING_TOLERANCES
+
+TARGETS = {"recurrent, float32": 2.0, "mlp, float32": 1.2, "mlp, bfloat16": 1.6}
+
+
+def main() -> int:
+    options = make_parser("python -m benchmarks.programs", __doc__, example="^ppo.*/float32").parse_args()
+    kinds = ("recurrent", recurrent, "float32"), ("mlp", mlp, "float32"), ("mlp", mlp, "bfloat16")
+    duels = [
+        Duel(name, f"{kind}, {dtype}", dtype, "original", TRAINING_TOLERANCES[dtype])
+        for kind, module, dtype in kinds
+        for name in module.PROGRAMS
+    ]
+    in_own_scan = [name for name in recurrent.PROGRAMS if name.startswith("ppo")]
+    duels += [
+        Duel(name, "linen.accelerate", "linen", "original", TRAINING_TOLERANCES["float32"]) for name in in_own_scan
+    ]
+    return run_duels("programs", duels, TARGETS, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,98 @@
+"""`accelerate`: traces a function, and runs what it computes with the patterns' replacements."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_xsmm._core import arguments
+from jax_xsmm._rewrite import patterns  # noqa: F401 (they register themselves)
+from jax_xsmm._rewrite.arguments import Packed, call_purely, call_through, is_array
+from jax_xsmm._rewrite.graph import Graph
+from jax_xsmm._rewrite.interpreter import ACCELERATED, Rewriter
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_JITTED = type(jax.jit(abs))
+
+
+def _rewritten(fn: Callable[..., Any], dtype: np.dtype | None) -> Callable[..., Any]:
+    def accelerated(packed: Packed) -> Packed:
+        jaxpr, shapes = jax.make_jaxpr(lambda packed: call_purely(packed), return_shape=True)(packed)
+        with jax.named_scope(ACCELERATED):
+            arrays = Rewriter(dtype, jax.default_backend() == "cpu").run(Graph.of(jaxpr), packed.arrays)
+        return Packed(arrays, shapes.tree, shapes.others)
+
+    pure = jax.jit(accelerated)
+    return lambda *args, **kwargs: call_through(pure, fn, args, kwargs)
+
+
+def _is_static(jitted: Any, args: Sequence[Any], kwargs: Any, index: int) -> bool:
+    """JAX does not tell which arguments are static, but it refuses a tracer for one."""
+    leaves = jax.tree.leaves(args[index])
+    if not leaves or any(map(is_array, leaves)):
+        return False
+    try:
+        jax.eval_shape(lambda own: jitted(*args[:index], own, *args[index + 1 :], **kwargs) and None, args[index])
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Shardings keep their meaning in a nested jit. Static arguments, donation and compiler options do not."""
+    forms: dict[Any, Any] = {}
+
+    def form_for(args: Sequence[Any], kwargs: Any) -> Any:
+        if (key := (len(args), *kwargs)) not in forms:
+            dynamic, named = jitted.trace(*args, **kwargs).args_info
+            static = [i for i in range(len(args)) if len(dynamic) < len(args) and _is_static(jitted, args, kwargs, i)]
+            if len(static) + len(dynamic) < len(args):  # Some are None, which could be either.
+                static += [i for i, one in enumerate(args) if not jax.tree.leaves(one)]
+                dynamic = [one for one in dynamic if jax.tree.leaves(one)]
+
+            def donates(info: Any) -> bool:
+                return any(leaf.donated for leaf in jax.tree.leaves(info))
+
+            positions = [index for index in range(len(args)) if index not in static]
+            forms[key] = jax.jit(
+                inner,
+                static_argnums=static,
+                static_argnames=[name for name in kwargs if name not in named],
+                donate_argnums=[index for index, info in zip(positions, dynamic) if donates(info)],
+                donate_argnames=[name for name, info in named.items() if donates(info)],
+            )
+        return forms[key]
+
+    def method(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: getattr(form_for(args, kwargs), name)(*args, **kwargs)
+
+    function = method("__call__")
+    vars(function).update({name: method(name) for name in ("lower", "trace", "eval_shape")})
+    return function
+
+
+def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
+    """The same function, with the layers that it computes on the kernels, whoever wrote them. Also a decorator.
+
+    It finds recurrent cells in any `scan`, dense layers, batch norm and dropout's random bits, and leaves the rest as
+    it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and why the rest was not.
+
+    Args:
+        fn: A function that `jit` could trace, or an nnx model. It gains most if it is the loss, inside `grad`.
+            Arguments and results that are not arrays pass through. An nnx model that is passed in is updated.
+        dtype: `jnp.bfloat16` computes float32 products and convolutions in bfloat16 with float32 sums, unless they ask
+            for `Precision.HIGHEST`. Every array keeps its type.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function or a callable model, got {type(fn).__name__}")
+    narrow = None if dtype is None else arguments.any_type("dtype", dtype)
+    if narrow is not None and narrow not in arguments.NATIVE_FLOATS:
+        raise TypeError(f"dtype must be bfloat16, float32 or None; got {narrow}")
+    function = _rewritten(fn, None if narrow == arguments.FLOAT32 else narrow)
+    if isinstance(fn, _JITTED):
+        function = _jitted_again(fn, function)
+    return functools.update_wrapper(function, fn, updated=())  # type: ignore[return-value]

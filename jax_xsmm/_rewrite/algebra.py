@@ -1,0 +1,177 @@
+"""What a value is, as a polynomial in views of other values and in functions of such polynomials."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jax_xsmm._core.arguments import FLOAT32, cast, total
+from jax_xsmm._rewrite.graph import Graph, Node, Value, opened, size_of
+from jax_xsmm._rewrite.layout import RESHAPES, View, before, is_rounding
+from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
+
+ELEMENTWISE = frozenset("add sub mul div neg square integer_pow logistic tanh custom_jvp_call".split())
+
+_DEEPEST = 60
+_FOLDED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(RESHAPES, operator.pos),
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "gt", "lt")},
+    "sqrt": np.sqrt,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """A function of `jax.nn` or `lax`."""
+
+    function: str
+    argument: Polynomial
+
+
+def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = None, depth: int = 8) -> float | None:
+    """The number that every element is, if that is known while tracing. `outer` has those of some inputs."""
+    if value.known is not None:
+        if isinstance(value.known, jax.core.Tracer) or not 0 < size_of(value.shape) <= 1 << 16 or not _is_real(value):
+            return None
+        elements = np.asarray(value.known).astype(np.float64)
+        return elements.flat[0].item() if (elements == elements.flat[0]).all() else None
+    if (node := graph.makers.get(value)) is None:
+        return (outer or {}).get(value)
+    if not depth or not (node.name in _FOLDED or node.name == "convert_element_type") or not _is_real(value):
+        return None
+    operands = []
+    for one in node.inputs:
+        if (number := constant(graph, one, outer, depth - 1)) is None:
+            return None
+        operands.append(number)
+    with np.errstate(all="ignore"):
+        return float(np.asarray(_FOLDED.get(node.name, operator.pos)(*operands)).astype(value.dtype))
+
+
+def _is_real(value: Value) -> bool:
+    return any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+def _outline(jaxpr: Any) -> list[Any]:
+    """What a short element-wise function computes, whatever its shapes."""
+    jaxpr, _ = opened(jaxpr)
+    numbers = {variable: index for index, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    lines: list[Any] = []
+
+    def names(atoms: Sequence[Any]) -> list[Any]:
+        return [str(np.asarray(atom.val, np.float64)) if isinstance(atom, Literal) else numbers[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in RESHAPES and equation.primitive.name != "transpose":
+            numbers[equation.outvars[0]] = names(equation.invars)[0]  # Constants are broadcast only where they must be.
+            continue
+        lines.append(
+            (equation.primitive, names(equation.invars), list(map(_outline, jaxprs_in_params(equation.params))))
+        )
+        numbers.update({variable: (len(lines), index) for index, variable in enumerate(equation.outvars)})
+    return [*lines, names(jaxpr.outvars)]
+
+
+def _rule_outline(equation: Any) -> list[Any]:
+    return _outline(equation.params["jvp_jaxpr_fun"].call_wrapped(False)[0])
+
+
+@functools.cache
+def _relu() -> tuple[list[Any], list[Any]]:
+    (equation,) = jax.make_jaxpr(jax.nn.relu)(jax.ShapeDtypeStruct((2,), FLOAT32)).jaxpr.eqns
+    return _outline(equation.params["call_jaxpr"]), _rule_outline(equation)
+
+
+def is_relu(node: Node) -> bool:
+    """By its value and by its derivative rule: a surrogate gradient, or `maximum`'s at 0, is another function."""
+    if len(node.inputs) != 1 or node.params["num_consts"]:
+        return False
+    return _outline(node.params["call_jaxpr"]) == _relu()[0] and _rule_outline(node.equation) == _relu()[1]
+
+
+class Algebra:
+    """Expands values backwards. A subclass says where to stop, and may know more primitives.
+
+    Whatever it does not know, such as `stop_gradient` or a conversion that rounds, raises `Unknown`.
+    """
+
+    def __init__(self, graph: Graph, rounds: bool = False, outer: Mapping[Value, float] | None = None) -> None:
+        self.graph = graph
+        self.rounds = (
+            rounds  # Whether the layer works in bfloat16, so that conversions to and from it are its rounding.
+        )
+        self.outer = outer
+        self.expanded: dict[View, Polynomial] = {}
+        self._depth = 0
+
+    def is_atom(self, view: View) -> bool:
+        """Whether to stop right here."""
+        return False
+
+    def computed(self, view: View, node: Node | None) -> Polynomial:
+        """For a value that is no constant and no rearrangement of another."""
+        if node is None:
+            return Polynomial.of(view)
+        operands = (self.expand(view.on(one)) for one in node.inputs)
+        match node.name:
+            case "add" | "sub" | "mul":
+                return getattr(operator, node.name)(*operands)
+            case "neg":
+                return next(operands) * -1
+            case "square" | "integer_pow" if 0 < (power := node.params.get("y", 2)) <= 3:
+                return next(operands) ** power
+            case "div" if divisor := self.constant(node.inputs[1]):
+                return next(operands) * (1 / divisor)
+            case "logistic" | "tanh" if node.params.get("accuracy") is None:
+                return Polynomial.of(Applied({"logistic": "sigmoid"}.get(node.name, node.name), *operands))
+            case "custom_jvp_call" if is_relu(node):
+                return Polynomial.of(Applied("relu", *operands))
+            case "select_n" if (choice := self.constant(node.inputs[0])) is not None:
+                return self.expand(view.on(node.inputs[1 + int(choice)]))
+        raise Unknown(f"it passes through {node.name}")
+
+    def constant(self, value: Value) -> float | None:
+        return constant(self.graph, value, self.outer)
+
+    def expand(self, view: View) -> Polynomial:
+        if view not in self.expanded:
+            if self._depth == _DEEPEST:
+                raise Unknown("its formula is too long")
+            self._depth += 1
+            try:
+                self.expanded[view] = self._expand(view)
+            finally:
+                self._depth -= 1
+        return self.expanded[view]
+
+    def _expand(self, view: View) -> Polynomial:
+        if self.is_atom(view):
+            return Polynomial.of(view)
+        if (number := self.constant(view.value)) is not None and math.isfinite(number):
+            return Polynomial.of(number)
+        node = self.graph.makers.get(view.value)
+        if node and is_rounding(node) and (self.rounds or node.inputs[0].dtype == view.value.dtype):
+            return self.expand(view.on(node.inputs[0]))
+        if node and (earlier := before(view, node)):
+            return self.expand(earlier)
+        return self.computed(view, node)
+
+    def views_of(self, polynomial: Polynomial) -> list[View]:
+        """All that were found to be this."""
+        return [view for view, own in self.expanded.items() if own == polynomial]
+
+
+def evaluate(polynomial: Polynomial, read: Callable[[View], jax.Array], order: Sequence[View]) -> jax.Array | None:
+    """A polynomial in views, in float32; None for 0. Factors are taken in `order`, not that of addresses."""
+    terms = []
+    for factor, views in polynomial:
+        arrays = [cast(read(view), FLOAT32) for view in (sorted(views, key=order.index) if len(views) > 1 else views)]
+        terms.append(functools.reduce(jnp.multiply, arrays + [jnp.float32(factor)] * (factor != 1 or not arrays)))
+    return total(*terms)

@@ -1,0 +1,186 @@
+"""A jaxpr as a graph that can be walked both ways, with the small functions that it calls written out."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.export
+from jax.extend.core import Literal
+
+# A function that is called from several places is written out only up to this many equations.
+_SHORT = 32
+
+# Two of these with the same inputs are one node, so that a pattern can compare values by identity.
+_MERGED = frozenset(
+    "add and broadcast_in_dim convert_element_type div eq ge gt le logistic lt mul ne not or reduce_sum reshape slice "
+    "squeeze sub tanh transpose".split()
+)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Any
+    known: Any = None  # A literal's or a constant's value.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    equation: Any
+    inputs: list[Value]
+    outputs: list[Value]
+    source: Any
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+
+def size_of(shape: Iterable[Any]) -> float:
+    """A symbolic size counts as large."""
+    return math.prod(math.inf if jax.export.is_symbolic_dim(size) else size for size in shape)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and the constants of a jaxpr, closed or not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]  # In the program's order.
+    outputs: list[Value]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> "Graph":
+        inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder()
+        return cls(inputs, builder.nodes, builder.add(jaxpr, inputs, None))
+
+    @functools.cached_property
+    def makers(self) -> dict[Value, Node]:
+        given = set(self.inputs)
+        return {value: node for node in self.nodes for value in node.outputs if value not in given}
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return readers
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @functools.cached_property
+    def returned(self) -> set[Value]:
+        return set(self.outputs)
+
+    def only_reader(self, value: Value) -> Node | None:
+        readers = self.readers[value]
+        return readers[0] if len(readers) == 1 and value not in self.returned else None
+
+    def ancestors(self, values: Iterable[Value], given: Collection[Value] = ()) -> set[Node]:
+        """The nodes that it takes to make these values from those that are given."""
+        found: set[Node] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in given and (node := self.makers.get(value)) and node not in found:
+                found.add(node)
+                pending += node.inputs
+        return found
+
+    def descendants(self, value: Value, names: Collection[str], most: int) -> Iterator[Node]:
+        """In order, the first nodes that a value reaches through primitives of these names."""
+        seen: set[Node] = set()
+        pending, values = set(), [value]
+        while len(seen) < most:
+            pending |= {node for one in values for node in self.readers[one] if node.name in names} - seen
+            if not pending:
+                return
+            node = min(pending, key=self.positions.__getitem__)
+            pending.remove(node)
+            seen.add(node)
+            values = node.outputs
+            yield node
+
+    def part(self, outputs: Sequence[Value], given: Collection[Value], effects: Sequence[Node] = ()) -> "Graph":
+        """The graph that makes these outputs, and runs these nodes, from as few of the given values as it needs."""
+        roots = [*outputs, *(value for node in effects for value in node.inputs)]
+        nodes = sorted(self.ancestors(roots, given) | set(effects), key=self.positions.__getitem__)
+        read = dict.fromkeys([*outputs, *(value for node in nodes for value in node.inputs)])
+        return Graph([value for value in read if value in given], nodes, list(outputs))
+
+
+def _is_plain_call(equation: Any) -> bool:
+    if equation.primitive.name != "jit" or opened(equation.params["jaxpr"])[1]:
+        return False
+    params = equation.params
+    placed = any(isinstance(one, jax.sharding.Sharding) for one in (*params["in_shardings"], *params["out_shardings"]))
+    return not (placed or any(params["in_layouts"]) or any(params["out_layouts"]))
+
+
+def _is_jaxs_own(jaxpr: Any) -> bool:
+    return Path(jaxpr.debug_info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._merged: dict[Any, Any] = {}
+
+    def _literal(self, literal: Literal) -> Value:
+        if literal.aval.shape:
+            return Value(literal.aval, literal.val)
+        return self._merged.setdefault((literal.aval, repr(literal.val)), Value(literal.aval, literal.val))
+
+    def add(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
+        jaxpr, consts = opened(closed)
+        values = {variable: Value(variable.aval, const) for variable, const in zip(jaxpr.constvars, consts)}
+        values.update(zip(jaxpr.invars, inputs))
+        calls = Counter(id(one.params["jaxpr"]) for one in jaxpr.eqns if one.primitive.name == "jit")
+        # JAX's own functions were traced for whoever called them first, so their lines are not this caller's.
+        borrows_line = caller is not None and _is_jaxs_own(jaxpr)
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [self._literal(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            arguments, source, callee = read(equation.invars), equation.source_info, equation.params.get("jaxpr")
+            if caller is not None:
+                names = caller.name_stack + source.name_stack
+                source = (caller if borrows_line else source).replace(name_stack=names)
+            if _is_plain_call(equation) and (calls[id(callee)] == 1 or len(opened(callee)[0].eqns) <= _SHORT):
+                results = self.add(callee, arguments, source)
+            else:
+                results = self._node(equation, arguments, source)
+            values.update(zip(equation.outvars, results))
+        return read(jaxpr.outvars)
+
+    def _node(self, equation: Any, inputs: list[Value], source: Any) -> list[Value]:
+        outputs = [Value(variable.aval) for variable in equation.outvars]
+        if equation.primitive.name in _MERGED:
+            first = self._merged.setdefault((equation.primitive, *inputs, *equation.params.items()), outputs)
+            if first is not outputs:
+                return first
+        self.nodes.append(Node(equation, inputs, outputs, source))
+        return outputs

@@ -1,0 +1,118 @@
+"""Products in any spelling, with the bias and the activation that follow."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_xsmm._core.arguments import FLOAT32
+from jax_xsmm._core.machine import always_native
+from jax_xsmm._core.sharding import on_auto_axes
+from jax_xsmm._ops.dense import native, spec
+from jax_xsmm._rewrite.graph import Graph, Node
+from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, pattern
+from jax_xsmm._rewrite.layout import View, after, origin
+from jax_xsmm._rewrite.patterns.activation import activation_after
+from jax_xsmm._rewrite.patterns.precision import compute_type, is_narrowed
+from jax_xsmm._rewrite.polynomial import Unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """The axes of one operand of a `dot_general`, and the result's axes that its free ones become."""
+
+    index: int
+    batch: Sequence[int]
+    free: Sequence[int]
+    depth: Sequence[int]
+    labels: range
+
+    def arranged(self, array: jax.Array, *runs: Sequence[int]) -> jax.Array:
+        """With the batch axes first, and then each run of axes as one."""
+        sizes = [math.prod(array.shape[axis] for axis in run) for run in (*([axis] for axis in self.batch), *runs)]
+        return array.transpose(*self.batch, *(axis for run in runs for axis in run)).reshape(sizes)
+
+
+def sides_of(product: Node) -> list[Side]:
+    sides, first = [], len(product.params["dimension_numbers"][1][0])
+    for index, (value, depth, batch) in enumerate(zip(product.inputs, *product.params["dimension_numbers"])):
+        free = [axis for axis in range(len(value.shape)) if axis not in (*depth, *batch)]
+        sides.append(Side(index, batch, free, depth, range(first, first + len(free))))
+        first += len(free)
+    return sides
+
+
+def _bias_after(site: Site, sums: View, kernel: Side) -> tuple[View, View] | None:
+    """The bias, and the sum. A bias varies with the kernel's free axes, and with none of the other operand's."""
+    node = site.graph.only_reader(sums.value)
+    if not node or node.name != "add" or node.outputs[0].shape != sums.value.shape or node.outputs[0] in site.replaced:
+        return None
+    others = [value for value in node.inputs if value is not sums.value]
+    bias = origin(site.graph, sums.on(others[0])) if others else None
+    if bias is None or not set(bias.labels) <= {None, *range(len(kernel.batch)), *kernel.labels}:
+        return None
+    return bias, after(site.graph, sums.on(node.outputs[0]))
+
+
+def _narrowed_for_xla(node: Node, dtype: Any) -> Replacement:
+    def function(*operands: jax.Array) -> Sequence[jax.Array]:
+        (sums,) = bind(node, [operand.astype(dtype) for operand in operands], preferred_element_type=FLOAT32)
+        return [sums.astype(node.outputs[0].dtype)]
+
+    return Replacement(node.inputs, node.outputs, function)
+
+
+def _is_sharded(graph: Graph, node: Node, sides: Sequence[Side]) -> bool:
+    """On an Explicit mesh, along other axes than the left operand's rows."""
+    left, right = (value.aval.sharding.spec for value in node.inputs)
+    return any(left[axis] for axis in sides[0].depth) or any(right[axis] for axis in (*sides[1].depth, *sides[1].free))
+
+
+@pattern("dot_general")
+def find_dense(node: Node, site: Site) -> Replacement | str:
+    graph, rewriter, sides = site.graph, site.rewriter, sides_of(node)
+    narrowed = is_narrowed(node, rewriter)
+    if not rewriter.native or _is_sharded(graph, node, sides) or node.outputs[0].aval.weak_type:
+        return _narrowed_for_xla(node, rewriter.dtype) if narrowed else "XLA divides it among the devices"
+    try:
+        compute = compute_type(node, rewriter)
+    except Unknown as reason:
+        return str(reason)
+
+    result, (rows, kernel), bias = after(graph, View.whole(node.outputs[0])), sides, None
+    for rows, kernel in sides, sides[::-1]:  # noqa: B007 (the loop finds them)
+        if found := _bias_after(site, result, kernel):
+            bias, result = found
+            break
+    else:
+        rows, kernel = sides
+    activation, result = activation_after(graph, result)
+    if bias is None and activation is None and compute == FLOAT32 and not always_native.value:
+        return "a float32 product with nothing to fuse only ties with XLA's"
+
+    batch, shape = range(len(kernel.batch)), node.outputs[0].shape
+    order = [*batch, *rows.labels, *kernel.labels]
+
+    def layer(x: jax.Array, weights: jax.Array, offsets: jax.Array | None) -> jax.Array:
+        return native.evaluate(
+            spec.Layer(x, weights, offsets, activation, compute, result.value.dtype), optional=not narrowed
+        )
+
+    def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        x = rows.arranged(arrays[rows.index], rows.free, rows.depth)
+        weights, offsets = kernel.arranged(arrays[kernel.index], kernel.depth, kernel.free), None
+        if bias:
+            labels = [*batch, *kernel.labels]
+            offsets = jnp.broadcast_to(bias.read(arrays[2], labels), [shape[label] for label in labels])
+            offsets = offsets.reshape(*weights.shape[:-2], weights.shape[-1])
+        mapped: Any = layer
+        for _ in batch:
+            mapped = jax.vmap(mapped)
+        return [result.written(mapped(x, weights, offsets).reshape([shape[label] for label in order]), order)]
+
+    specs = [result.value.aval.sharding.spec]
+    inputs = node.inputs + ([bias.value] if bias else [])
+    return Replacement(inputs, [result.value], lambda *arrays: on_auto_axes(function, arrays, specs))

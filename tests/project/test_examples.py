@@ -128,3 +128,12 @@ def test_int8_loses_under_one_point():
     float32_accuracy, int8_accuracy = numbers_after("accuracy", output)
     assert float32_accuracy > 85
     assert int8_accuracy > float32_accuracy - 1
+
+
+def test_ppo_learns_to_remember_with_and_without_the_one_line(tmp_path):
+    flags = ["--steps=20", "--hidden=32", "--batch-size=16", "--learning-rate=0.01", "--compare"]
+    output = output_of("train_ppo.py", *flags, f"--plot={tmp_path / 'return.png'}")
+    as_written, accelerated = numbers_after("return", output)
+    assert as_written == accelerated < 0.4
+    assert min(numbers_after("->", output)) > 0.8
+    assert (tmp_path / "return.png").read_bytes().startswith(b"\x89PNG")

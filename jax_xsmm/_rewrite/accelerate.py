@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_xsmm._core import arguments
 from jax_xsmm._rewrite import patterns  # noqa: F401 (they register themselves)
-from jax_xsmm._rewrite.arguments import Packed, call_purely, call_through, is_array
+from jax_xsmm._rewrite.arguments import Packed, Static, call_purely, call_through
 from jax_xsmm._rewrite.graph import Graph
 from jax_xsmm._rewrite.interpreter import ACCELERATED, Rewriter
 
@@ -30,41 +30,64 @@ def _rewritten(fn: Callable[..., Any], dtype: np.dtype | None) -> Callable[..., 
     return lambda *args, **kwargs: call_through(pure, fn, args, kwargs)
 
 
+class _Flattened(Exception):
+    pass
+
+
+@jax.tree_util.register_pytree_node_class
+class _Probe:
+    """JAX does not tell which arguments are static, but it hashes those and flattens the rest. This allows neither."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def tree_flatten(self) -> NoReturn:
+        raise _Flattened
+
+    @classmethod
+    def tree_unflatten(cls, *parts: Any) -> "_Probe":
+        return cls()
+
+
 def _is_static(jitted: Any, args: Sequence[Any], kwargs: Any, index: int) -> bool:
-    """JAX does not tell which arguments are static, but it refuses a tracer for one."""
-    leaves = jax.tree.leaves(args[index])
-    if not leaves or any(map(is_array, leaves)):
-        return False
     try:
-        jax.eval_shape(lambda own: jitted(*args[:index], own, *args[index + 1 :], **kwargs) and None, args[index])
+        jitted.trace(*args[:index], _Probe(), *args[index + 1 :], **kwargs)
     except (TypeError, ValueError):
         return True
+    except _Flattened:
+        pass
     return False
 
 
 def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
-    """Shardings keep their meaning in a nested jit. Static arguments, donation and compiler options do not."""
+    """Shardings keep their meaning in a nested jit. Static arguments and donation do not."""
     forms: dict[Any, Any] = {}
 
-    def form_for(args: Sequence[Any], kwargs: Any) -> Any:
-        if (key := (len(args), *kwargs)) not in forms:
-            dynamic, named = jitted.trace(*args, **kwargs).args_info
-            static = [i for i in range(len(args)) if len(dynamic) < len(args) and _is_static(jitted, args, kwargs, i)]
-            if len(static) + len(dynamic) < len(args):  # Some are None, which could be either.
-                static += [i for i, one in enumerate(args) if not jax.tree.leaves(one)]
-                dynamic = [one for one in dynamic if jax.tree.leaves(one)]
+    def new_form(args: Sequence[Any], kwargs: Any) -> Any:
+        dynamic, named = jitted.trace(*args, **kwargs).args_info
+        static = [i for i in range(len(args)) if len(dynamic) < len(args) and _is_static(jitted, args, kwargs, i)]
+        positions = [index for index in range(len(args)) if index not in static]
 
-            def donates(info: Any) -> bool:
-                return any(leaf.donated for leaf in jax.tree.leaves(info))
+        def donates(info: Any) -> bool:
+            return any(leaf.donated for leaf in jax.tree.leaves(info))
 
-            positions = [index for index in range(len(args)) if index not in static]
-            forms[key] = jax.jit(
-                inner,
-                static_argnums=static,
-                static_argnames=[name for name in kwargs if name not in named],
-                donate_argnums=[index for index, info in zip(positions, dynamic) if donates(info)],
-                donate_argnames=[name for name, info in named.items() if donates(info)],
+        def accelerated(*args: Any, **kwargs: Any) -> Any:
+            return inner(
+                *(Static(one) if index in static else one for index, one in enumerate(args)),
+                **{name: one if name in named else Static(one) for name, one in kwargs.items()},
             )
+
+        return jax.jit(
+            accelerated,
+            static_argnums=static,
+            static_argnames=[name for name in kwargs if name not in named],
+            donate_argnums=[index for index, info in zip(positions, dynamic, strict=True) if donates(info)],
+            donate_argnames=[name for name, info in named.items() if donates(info)],
+        )
+
+    def form_for(args: Sequence[Any], kwargs: Any) -> Any:
+        # Whether an argument is donated does not show while it is None.
+        if (key := (*kwargs, *(one is None for one in (*args, *kwargs.values())))) not in forms:
+            forms[key] = new_form(args, kwargs)
         return forms[key]
 
     def method(name: str) -> Callable[..., Any]:

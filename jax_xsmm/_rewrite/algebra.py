@@ -55,6 +55,19 @@ def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = N
         return float(np.asarray(_FOLDED.get(node.name, operator.pos)(*operands)).astype(value.dtype))
 
 
+def is_indicator(graph: Graph, value: Value) -> bool:
+    """Whether every element is provably 0 or 1, as it was made from a boolean."""
+    while value.dtype != np.bool_:
+        node = graph.makers.get(value)
+        if node and node.name in (*RESHAPES, "convert_element_type", "rev", "slice"):
+            value = node.inputs[0]
+        elif node and node.name == "sub" and constant(graph, node.inputs[0]) == 1:
+            value = node.inputs[1]
+        else:
+            return False
+    return True
+
+
 def _is_real(value: Value) -> bool:
     return any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 

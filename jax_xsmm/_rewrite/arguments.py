@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,21 +12,30 @@ import numpy as np
 from jax_xsmm._core.arguments import static
 
 
-class _Static:
-    """A key of jit's cache. `1`, `1.0` and `True` differ, and what has no hash is equal only to itself."""
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return *value, *value.values()
+    if isinstance(value, list | tuple | set):
+        return value
+    return () if is_array(value) else getattr(value, "__dict__", {}).values()
 
-    def __init__(self, value: Any) -> None:
+
+class Static:
+    """A key of jit's cache. `1`, `1.0` and `True` differ. What has no hash equals only itself, until it changes."""
+
+    def __init__(self, value: Any, depth: int = 4) -> None:
         self.value = value
+        self._key: tuple[type, int, Any]
         try:
             self._key = type(value), hash(value), repr(value) if isinstance(value, float) else value
         except TypeError:
-            self._key = type(value), id(value), None
+            self._key = type(value), id(value), depth and [Static(part, depth - 1) for part in _contents(value)]
 
     def __hash__(self) -> int:
         return hash(self._key[:2])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._key == other._key
+        return isinstance(other, Static) and self._key == other._key
 
 
 def is_array(leaf: Any) -> bool:
@@ -36,18 +45,17 @@ def is_array(leaf: Any) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A pytree whose leaves are only the arrays of another."""
+    """A pytree whose leaves are only the arrays of another. What is `Static` already is not looked into."""
 
     arrays: list[jax.Array]
     tree: Any = static()
-    others: tuple[_Static | None, ...] = static()
+    others: tuple[Static | None, ...] = static()
 
     @classmethod
     def of(cls, value: Any) -> "Packed":
         leaves, tree = jax.tree.flatten(value)
-        return cls(
-            list(filter(is_array, leaves)), tree, tuple(None if is_array(one) else _Static(one) for one in leaves)
-        )
+        others = (None if is_array(one) else one if isinstance(one, Static) else Static(one) for one in leaves)
+        return cls(list(filter(is_array, leaves)), tree, tuple(others))
 
     def unpack(self) -> Any:
         arrays = iter(self.arrays)

@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 import jax.export
+import numpy as np
 from jax.extend.core import Literal
 
-# A function that is called from several places is written out only up to this many equations.
+# A function that is called from many places is written out only up to this many equations.
 _SHORT = 32
 
 # Two of these with the same inputs are one node, so that a pattern can compare values by identity.
@@ -34,6 +35,11 @@ class Value:
     @property
     def dtype(self) -> Any:
         return self.aval.dtype
+
+    @property
+    def varying(self) -> frozenset[Any]:
+        """The axes of a `shard_map` that it varies over."""
+        return frozenset(self.aval.manual_axis_type.varying)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -69,8 +75,9 @@ class Graph:
     outputs: list[Value]
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Graph":
-        inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder()
+    def of(cls, jaxpr: Any, most_calls: int = 1) -> "Graph":
+        """A long function is written out if it is called at most so often."""
+        inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder(most_calls)
         return cls(inputs, builder.nodes, builder.add(jaxpr, inputs, None))
 
     @functools.cached_property
@@ -144,14 +151,16 @@ def _is_jaxs_own(jaxpr: Any) -> bool:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, most_calls: int) -> None:
+        self._most_calls = most_calls
         self.nodes: list[Node] = []
         self._merged: dict[Any, Any] = {}
 
     def _literal(self, literal: Literal) -> Value:
         if literal.aval.shape:
             return Value(literal.aval, literal.val)
-        return self._merged.setdefault((literal.aval, repr(literal.val)), Value(literal.aval, literal.val))
+        key = literal.aval, np.asarray(literal.val).tobytes()
+        return self._merged.setdefault(key, Value(literal.aval, literal.val))
 
     def add(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
         jaxpr, consts = opened(closed)
@@ -169,7 +178,8 @@ class _Builder:
             if caller is not None:
                 names = caller.name_stack + source.name_stack
                 source = (caller if borrows_line else source).replace(name_stack=names)
-            if _is_plain_call(equation) and (calls[id(callee)] == 1 or len(opened(callee)[0].eqns) <= _SHORT):
+            is_rare = calls[id(callee)] <= self._most_calls
+            if _is_plain_call(equation) and (is_rare or len(opened(callee)[0].eqns) <= _SHORT):
                 results = self.add(callee, arguments, source)
             else:
                 results = self._node(equation, arguments, source)

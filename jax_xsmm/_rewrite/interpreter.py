@@ -26,6 +26,7 @@ class Replacement(NamedTuple):
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     function: Callable[..., Sequence[jax.Array]]
+    by_products: Sequence[Value] = ()  # Those of the outputs that the program made from only some of the inputs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,12 +113,15 @@ class Rewriter:
 
     def run(self, graph: Graph, arrays: Sequence[Any]) -> list[Any]:
         steps, makers, site = {}, {}, Site(self, graph, set())
+        by_products: list[Value] = []
         for node in graph.nodes:
             look = PATTERNS.get(node.name)
             steps[node] = step = _Step(node, look(node, site) if look else None)
-            makers.update({value: step for value in step.ends.outputs if value not in site.replaced})
+            own = dict.fromkeys(node.outputs, _Step(node, None)) | dict.fromkeys(step.ends.outputs, step)
+            makers.update({value: maker for value, maker in own.items() if value not in site.replaced})
             if isinstance(step.found, Replacement):
                 site.replaced.update(step.found.outputs)
+                by_products += step.found.by_products
 
         env = dict(zip(graph.inputs, arrays, strict=True))
         for value in env:
@@ -126,21 +130,33 @@ class Rewriter:
         def read(values: Sequence[Value]) -> list[Any]:
             return [env[value] if value.known is None else value.known for value in values]
 
-        for step in _schedule(graph, steps, makers):
+        try:
+            schedule = list(_schedule(graph, steps, makers))
+        except _Circular:
+            makers.update({value: steps[graph.makers[value]] for value in by_products})
+            schedule = list(_schedule(graph, steps, makers))
+        for step in schedule:
             results = zip(step.ends.outputs, step.run(read(step.ends.inputs)), strict=True)
             env.update({value: array for value, array in results if makers.get(value) is step})
         return read(graph.outputs)
+
+
+class _Circular(Exception):
+    """Replacements wait for each other's by-products, as two norms do that swap their statistics."""
 
 
 def _schedule(graph: Graph, steps: dict[Node, _Step], makers: dict[Value, _Step]) -> Iterator[_Step]:
     """The steps that matter, each where the program first made one of its values, and after those that it reads."""
 
     def after_their_inputs(roots: Sequence[_Step], done: set[_Step]) -> Iterator[_Step]:
-        pending = list(roots)
+        pending, waited = list(roots), set()
         while pending:
             step = pending[-1]
             if step not in done:
                 if waiting := [makers[one] for one in step.ends.inputs if one in makers and makers[one] not in done]:
+                    if step in waited:
+                        raise _Circular
+                    waited.add(step)
                     pending += waiting
                     continue
                 done.add(step)

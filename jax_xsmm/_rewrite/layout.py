@@ -63,7 +63,9 @@ class View:
 
     def written(self, array: jax.Array, order: Sequence[int]) -> jax.Array:
         """The other way: the value's array, from one with those axes."""
-        return cast(rearranged(array, order, self.labels), self.value.dtype)
+        array = cast(rearranged(array, order, self.labels), self.value.dtype)
+        missing = tuple(self.value.varying - jax.typeof(array).manual_axis_type.varying)
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def rearranged(array: jax.Array, old: Sequence[int | None], new: Sequence[int | None]) -> jax.Array:

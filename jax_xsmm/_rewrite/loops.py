@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
-from jax_xsmm._rewrite.algebra import constant
+from jax_xsmm._rewrite.algebra import constant, is_indicator
 from jax_xsmm._rewrite.graph import Graph, Node, Value, opened
 from jax_xsmm._rewrite.interpreter import Rewriter, noting
 
@@ -23,6 +23,7 @@ _MOVABLE = frozenset(
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
     stack stop_gradient sub tanh transpose unstack xor""".split()
 )
+_DEEPEST_STACK = 8  # Of cells that are calls of one jitted function.
 _RANDOM = frozenset("random_bits random_fold_in random_split random_unwrap random_wrap".split())
 
 
@@ -39,7 +40,7 @@ STEP, BOUND = 1, 2  # On what is scanned over, and on a node that must stay in t
 
 class Loop:
     def __init__(self, node: Node, outer: Graph) -> None:
-        self.node, self.body = node, Graph.of(node.params["jaxpr"])
+        self.node, self.body = node, Graph.of(node.params["jaxpr"], _DEEPEST_STACK)
         self.length, self.reverse = node.params["length"], node.params["reverse"]
         # Scan's parameters differ between releases, but what is scanned over always has one more axis outside.
         scanned = sum(a.aval.ndim > b.aval.ndim for a, b in zip(node.inputs, self.body.inputs))
@@ -63,6 +64,12 @@ class Loop:
         """Those of the consts whose every element is one known number."""
         numbers = {inner: constant(self._outer, outer) for inner, outer in zip(self.consts, self.node.inputs)}
         return {value: number for value, number in numbers.items() if number is not None}
+
+    @functools.cached_property
+    def indicators(self) -> set[Value]:
+        """Those of the sequences that hold only 0 and 1."""
+        outside = self.divide(self.node.inputs)[2]
+        return {inner for inner, outer in zip(self.xs, outside) if is_indicator(self._outer, outer)}
 
     def bits(self, carries: Iterable[Value]) -> int:
         return sum(map(self._bits.__getitem__, set(carries)))

@@ -5,6 +5,7 @@ import math
 from jax_xsmm._core.arguments import BFLOAT16
 from jax_xsmm._rewrite.algebra import ELEMENTWISE, Algebra, Applied
 from jax_xsmm._rewrite.graph import Graph, Value
+from jax_xsmm._rewrite.interpreter import Site
 from jax_xsmm._rewrite.layout import IDENTITIES, View
 from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
 
@@ -57,3 +58,8 @@ def activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
         if name and argument == Polynomial.of(view) and private:
             return name, result
     return None, view
+
+
+def is_taken(site: Site, view: View) -> bool:
+    """Whether an earlier layer ends in this value or in its activation, as when two layers are added."""
+    return not site.replaced.isdisjoint({view.value, activation_after(site.graph, view)[1].value})

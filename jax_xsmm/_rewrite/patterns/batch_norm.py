@@ -15,7 +15,7 @@ from jax_xsmm._rewrite.algebra import Algebra, Applied, evaluate
 from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
 from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
 from jax_xsmm._rewrite.layout import RESHAPES, View, is_rounding
-from jax_xsmm._rewrite.patterns.activation import activation_after
+from jax_xsmm._rewrite.patterns.activation import activation_after, is_taken
 from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
 
 _AFFINE = frozenset({"add", "sub", "mul", "div", "neg", "convert_element_type", *RESHAPES})
@@ -125,8 +125,8 @@ def _summed_values(graph: Graph, root: Node) -> Iterator[tuple[Value, Sequence[i
 def _needs_statistics_first(graph: Graph, statistics: Sequence[View], inputs: Sequence[Value], result: Value) -> bool:
     """Whether an input is made from the statistics, or after an effect that follows them."""
     made = {view.value for view in statistics}
-    first = min(graph.positions[graph.makers[value]] for value in made)
-    for node in graph.nodes[first : graph.positions[graph.makers[result]]]:
+    last = graph.positions[graph.makers[result]]
+    for node in graph.nodes[min((graph.positions[graph.makers[value]] for value in made), default=last) : last]:
         if node.equation.effects:
             return True
         made.update(node.outputs if made.intersection(node.inputs) else ())
@@ -145,7 +145,7 @@ def find_batch_norm(root: Node, site: Site) -> Replacement | None:
         algebra, layer = _Normalization(graph, x, reduced), None
         for node in graph.descendants(root.outputs[0], _AFFINE, _LONGEST // 4):
             y = node.outputs[0]
-            if (y.shape, y.dtype) != (x.shape, x.dtype) or y in site.replaced or y.aval.weak_type:
+            if (y.shape, y.dtype) != (x.shape, x.dtype) or y.aval.weak_type or is_taken(site, View.whole(y)):
                 continue
             longer = _as_layer(algebra, View.whole(y))
             # What another node reads would be computed twice.
@@ -173,7 +173,9 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
     inputs = list(dict.fromkeys([x, *(view.value for view in views)]))
 
     def unbroadcast(polynomial: Polynomial) -> list[View]:
-        return [view for view in algebra.views_of(polynomial) if algebra.is_per_channel(view)]
+        # Under shard_map, the operation's statistics vary as its result does.
+        own = filter(algebra.is_per_channel, algebra.views_of(polynomial))
+        return [view for view in own if view.value.varying == result.value.varying]
 
     means, variances = unbroadcast(algebra.mean), unbroadcast(layer.variance)
     if _needs_statistics_first(graph, means + variances, inputs, result.value):
@@ -196,11 +198,11 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
             axis=channels,
         )
         return [
-            y,
+            result.written(y, axes),
             *(view.written(mean, channels) for view in means),
             *(view.written(var, channels) for view in variances),
         ]
 
     outputs = [view.value for view in (result, *means, *variances)]
     specs = [value.aval.sharding.spec for value in outputs]
-    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs))
+    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs), outputs[1:])

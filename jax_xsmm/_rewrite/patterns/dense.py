@@ -12,10 +12,10 @@ from jax_xsmm._core.arguments import FLOAT32
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.dense import native, spec
-from jax_xsmm._rewrite.graph import Graph, Node
-from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, pattern
+from jax_xsmm._rewrite.graph import Node
+from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, noting, pattern
 from jax_xsmm._rewrite.layout import View, after, origin
-from jax_xsmm._rewrite.patterns.activation import activation_after
+from jax_xsmm._rewrite.patterns.activation import activation_after, is_taken
 from jax_xsmm._rewrite.patterns.precision import compute_type, is_narrowed
 from jax_xsmm._rewrite.polynomial import Unknown
 
@@ -48,24 +48,28 @@ def sides_of(product: Node) -> list[Side]:
 def _bias_after(site: Site, sums: View, kernel: Side) -> tuple[View, View] | None:
     """The bias, and the sum. A bias varies with the kernel's free axes, and with none of the other operand's."""
     node = site.graph.only_reader(sums.value)
-    if not node or node.name != "add" or node.outputs[0].shape != sums.value.shape or node.outputs[0] in site.replaced:
+    if not node or node.name != "add" or node.outputs[0].shape != sums.value.shape:
         return None
     others = [value for value in node.inputs if value is not sums.value]
     bias = origin(site.graph, sums.on(others[0])) if others else None
     if bias is None or not set(bias.labels) <= {None, *range(len(kernel.batch)), *kernel.labels}:
         return None
-    return bias, after(site.graph, sums.on(node.outputs[0]))
+    result = sums.on(node.outputs[0])
+    is_free = result.value not in site.replaced and not is_taken(site, after(site.graph, result))
+    return (bias, result) if is_free else None
 
 
-def _narrowed_for_xla(node: Node, dtype: Any) -> Replacement:
+def _narrowed_for_xla(node: Node, dtype: Any, reason: str) -> Replacement:
     def function(*operands: jax.Array) -> Sequence[jax.Array]:
-        (sums,) = bind(node, [operand.astype(dtype) for operand in operands], preferred_element_type=FLOAT32)
-        return [sums.astype(node.outputs[0].dtype)]
+        with noting(reason):
+            (sums,) = bind(node, [jnp.astype(operand, dtype) for operand in operands], preferred_element_type=FLOAT32)
+        own = node.outputs[0].aval
+        return [jax.lax.convert_element_type_p.bind(sums, new_dtype=own.dtype, weak_type=own.weak_type, sharding=None)]
 
     return Replacement(node.inputs, node.outputs, function)
 
 
-def _is_sharded(graph: Graph, node: Node, sides: Sequence[Side]) -> bool:
+def _is_sharded(node: Node, sides: Sequence[Side]) -> bool:
     """On an Explicit mesh, along other axes than the left operand's rows."""
     left, right = (value.aval.sharding.spec for value in node.inputs)
     return any(left[axis] for axis in sides[0].depth) or any(right[axis] for axis in (*sides[1].depth, *sides[1].free))
@@ -75,21 +79,28 @@ def _is_sharded(graph: Graph, node: Node, sides: Sequence[Side]) -> bool:
 def find_dense(node: Node, site: Site) -> Replacement | str:
     graph, rewriter, sides = site.graph, site.rewriter, sides_of(node)
     narrowed = is_narrowed(node, rewriter)
-    if not rewriter.native or _is_sharded(graph, node, sides) or node.outputs[0].aval.weak_type:
-        return _narrowed_for_xla(node, rewriter.dtype) if narrowed else "XLA divides it among the devices"
+    for is_left, why in (
+        (not rewriter.native, "it is not on a CPU"),
+        (_is_sharded(node, sides), "XLA divides it among the devices"),
+        (node.outputs[0].aval.weak_type, "its type is weak"),
+    ):
+        if is_left:
+            return _narrowed_for_xla(node, rewriter.dtype, why) if narrowed else why
     try:
         compute = compute_type(node, rewriter)
     except Unknown as reason:
         return str(reason)
 
-    result, (rows, kernel), bias = after(graph, View.whole(node.outputs[0])), sides, None
+    result, (rows, kernel), bias = View.whole(node.outputs[0]), sides, None
     for rows, kernel in sides, sides[::-1]:  # noqa: B007 (the loop finds them)
-        if found := _bias_after(site, result, kernel):
+        if found := _bias_after(site, after(graph, result), kernel):
             bias, result = found
             break
     else:
         rows, kernel = sides
-    activation, result = activation_after(graph, result)
+    # It ends at a value that is computed, not moved, since other patterns read values where they were computed.
+    activation, activated = activation_after(graph, after(graph, result))
+    result = activated if activation else result
     if bias is None and activation is None and compute == FLOAT32 and not always_native.value:
         return "a float32 product with nothing to fuse only ties with XLA's"
 

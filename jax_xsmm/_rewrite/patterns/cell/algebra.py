@@ -84,7 +84,8 @@ class CellAlgebra(Algebra):
 
     def _flag(self, view: View, when: bool) -> Keep | None:
         view = origin(self.graph, view)
-        if view.value.dtype != np.bool_ or view.window or not self.is_given(view.value):
+        is_flag = view.value.dtype == np.bool_ or view.value in self.loop.indicators
+        if not is_flag or view.window or not self.is_given(view.value):
             return None
         node = self.graph.makers.get(view.value)
         return self._flag(view.on(node.inputs[0]), not when) if node and node.name == "not" else Keep(view, when)
@@ -93,7 +94,7 @@ class CellAlgebra(Algebra):
         """A number that is provably 0 or 1, as it was made from a boolean."""
         view = origin(self.graph, view)
         node = self.graph.makers.get(view.value)
-        if node and node.name == "convert_element_type":
+        if node and node.name == "convert_element_type" and view.value.dtype != np.bool_:
             return self._mask(view.on(node.inputs[0]), when)
         if node and node.name == "sub" and self.constant(node.inputs[0]) == 1:
             return self._mask(view.on(node.inputs[1]), not when)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_xsmm._core.arguments import BFLOAT16, FLOAT32, cast, total
 from jax_xsmm._core.sharding import on_auto_axes
@@ -117,7 +118,7 @@ class _Operands:
     def cut(self, keep: Keep | None, shape: Sequence[int]) -> jax.Array | None:
         if keep is None:
             return None
-        flags = self.read(keep.flags)
+        flags = cast(self.read(keep.flags), np.dtype(bool))
         return jnp.broadcast_to(~flags if keep.when else flags, shape)
 
 

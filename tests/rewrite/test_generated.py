@@ -1,0 +1,42 @@
+"""Generated programs keep their values and derivatives. The true layers among them are found, and no near miss is."""
+
+import pytest
+from rewrite import layer_programs, loop_programs
+from rewrite.loop_programs import Choices
+
+
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
+
+
+@pytest.mark.parametrize("seed", seeds(6, 150))
+def test_cells(seed):
+    loop_programs.program(Choices.drawn(seed)).check()
+
+
+@pytest.mark.parametrize("miss", loop_programs.MISSES)
+@pytest.mark.parametrize("seed", seeds(0, 3))
+def test_near_misses_of_cells(seed, miss):
+    loop_programs.program(Choices.drawn(seed, miss)).check()
+
+
+@pytest.mark.parametrize("seed", seeds(10, 150))
+def test_dense_layers(seed):
+    layer_programs.dense(seed).check()
+
+
+@pytest.mark.parametrize("miss", layer_programs.OTHER_ACTIVATIONS)
+@pytest.mark.parametrize("seed", seeds(1, 4))
+def test_near_misses_of_activations(seed, miss):
+    layer_programs.dense(seed, miss).check()
+
+
+@pytest.mark.parametrize("seed", seeds(8, 150))
+def test_batch_norms(seed):
+    layer_programs.batch_norm(seed).check()
+
+
+@pytest.mark.parametrize("miss", layer_programs.NORM_MISSES)
+@pytest.mark.parametrize("seed", seeds(0, 4))
+def test_near_misses_of_batch_norms(seed, miss):
+    layer_programs.batch_norm(seed, miss).check()

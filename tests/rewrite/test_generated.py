@@ -31,7 +31,7 @@ def test_near_misses_of_activations(seed, miss):
     layer_programs.dense(seed, miss).check()
 
 
-@pytest.mark.parametrize("seed", seeds(8, 150))
+@pytest.mark.parametrize("seed", seeds(12, 150))
 def test_batch_norms(seed):
     layer_programs.batch_norm(seed).check()
 

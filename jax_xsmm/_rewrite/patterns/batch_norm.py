@@ -73,7 +73,8 @@ class _Normalization(Algebra):
                 dividend, divisor = (self.expand(view.on(one)) for one in node.inputs)
                 if isinstance(divisor.atom, Applied) and divisor.atom.function == "sqrt":
                     return dividend * Applied("rsqrt", divisor.atom.argument)
-        return super().computed(view, node)
+        polynomial = super().computed(view, node)
+        return self.mean if polynomial.is_close(self.mean) else polynomial  # 1 / count may have been rounded.
 
     def is_per_channel(self, atom: object) -> bool:
         return isinstance(atom, View) and atom.value is not self.x.value and not self.reduced & set(atom.labels)

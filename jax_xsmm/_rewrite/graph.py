@@ -157,7 +157,7 @@ class _Builder:
         self._merged: dict[Any, Any] = {}
 
     def _literal(self, literal: Literal) -> Value:
-        if literal.aval.shape:
+        if np.shape(literal.val):
             return Value(literal.aval, literal.val)
         key = literal.aval, np.asarray(literal.val).tobytes()
         return self._merged.setdefault(key, Value(literal.aval, literal.val))

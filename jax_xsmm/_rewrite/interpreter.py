@@ -149,7 +149,7 @@ def _schedule(graph: Graph, steps: dict[Node, _Step], makers: dict[Value, _Step]
     """The steps that matter, each where the program first made one of its values, and after those that it reads."""
 
     def after_their_inputs(roots: Sequence[_Step], done: set[_Step]) -> Iterator[_Step]:
-        pending, waited = list(roots), set()
+        pending, waited = list(roots), set[_Step]()
         while pending:
             step = pending[-1]
             if step not in done:

@@ -16,8 +16,8 @@ SPELLED_OUT = {
 # None of these may become one of the kernels' activations.
 OTHER_ACTIVATIONS = {
     "maximum": lambda x: jnp.maximum(x, 0),
-    "surrogate relu": with_slope(lambda x: jnp.maximum(x, 0), jax.nn.sigmoid),
-    "relu with slope 1 at 0": with_slope(lambda x: jnp.maximum(x, 0), lambda x: (x >= 0).astype(x.dtype)),
+    "surrogate relu": with_slope(jax.nn.relu.fun, jax.nn.sigmoid),
+    "relu with slope 1 at 0": with_slope(jax.nn.relu.fun, lambda x: (x >= 0).astype(x.dtype)),
     "clipped gradient": lambda x: jnp.tanh(clip_gradient(x)),
     "exact gelu": lambda x: jax.nn.gelu(x, approximate=False),
     "gelu with 0.045": lambda x: 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.045 * x**3))),

@@ -231,7 +231,7 @@ class Cell:
         a = self.sums(x, h.mT if self.miss == "transposed state" else h, "a", is_projected)["a"]
         activate = {
             "maximum": lambda a: jnp.maximum(a, 0),
-            "surrogate relu": with_slope(lambda a: jnp.maximum(a, 0), sigmoid),
+            "surrogate relu": with_slope(jax.nn.relu.fun, sigmoid),
             "leak": lambda a: 0.9 * jnp.tanh(a) + 0.1 * h,
         }.get(self.miss, ACTIVATIONS[self.own.activation])
         return (activate(a),), a

@@ -160,7 +160,7 @@ def test_shard_map(is_outside):
     """Some layers are the same on every shard, and their gradients must be summed once."""
 
     def function(kernel, xs):
-        shared = kernel @ kernel + xs[0, 0]
+        shared = kernel @ kernel + xs[0, 0] + jnp.tanh(jax.lax.pcast(kernel @ kernel.T, "a", to="varying"))
         states = jax.lax.scan(lambda h, x: (jnp.tanh(h @ kernel), h * x[0]), kernel, xs)[1]
         start = jax.lax.pcast(kernel, "a", to="varying")
         _, varied = jax.lax.scan(lambda h, _: (jnp.tanh(h @ kernel + kernel[0]),) * 2, start, length=2)

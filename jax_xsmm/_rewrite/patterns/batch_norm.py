@@ -112,7 +112,7 @@ def _as_layer(algebra: _Normalization, result: View) -> _Layer | None:
 
 def _summed_values(graph: Graph, root: Node) -> Iterator[tuple[Value, Sequence[int]]]:
     """What the nearest sums before a square root are taken of, and over which axes."""
-    pending, seen = list(root.inputs), set()
+    pending, seen = list(root.inputs), set[Node]()
     while pending and len(seen) < _LONGEST:
         if (node := graph.makers.get(pending.pop(0))) and node.name in _PRIMITIVES and node not in seen:
             seen.add(node)
@@ -193,7 +193,7 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
             given[x],
             None if layer.scale == Polynomial.of(1) else per_channel(layer.scale),
             per_channel(layer.bias),
-            residual=layer.residual and layer.residual.read(given[layer.residual.value], axes),
+            residual=layer.residual.read(given[layer.residual.value], axes) if layer.residual else None,
             activation=activation,
             epsilon=layer.epsilon,
             axis=channels,

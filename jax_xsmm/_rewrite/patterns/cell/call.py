@@ -148,7 +148,7 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
     if x is None and added is None:
         added = jnp.zeros((*sequence, len(match.gates) * algebra.window.size), FLOAT32)
     data = {"x": x, "added": added}
-    weights = {
+    weights: dict[str, Any] = {
         "kernel": kernel,
         "recurrent_kernel": operands.kernel([gate.recurrent for gate in match.gates], algebra.window.size),
         "bias": operands.offsets(biases),
@@ -169,9 +169,10 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
             weights | match.options | {"kernel": kernel, "resets": data.get("resets"), "reverse": steps.loop.reverse}
         )
         options |= {"time_major": True, "dtype": algebra.compute, "out_dtype": BFLOAT16 if narrow else FLOAT32}
+        operation = getattr(native, match.function)
         if match.function == "lstm":
-            return native.lstm(x, initial_state=tuple(states), return_cells=True, **options)
-        outputs, final = getattr(native, match.function)(x, initial_state=states[0], **options)
+            return operation(x, initial_state=tuple(states), return_cells=True, **options)
+        outputs, final = operation(x, initial_state=states[0], **options)
         return (outputs,), (final,)
 
     # An ensemble's kernels vary along some of the batch's axes, which are mapped. The others are the layer's rows.

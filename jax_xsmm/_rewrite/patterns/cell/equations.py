@@ -135,7 +135,8 @@ def _match(algebra: CellAlgebra, carries: Sequence[Value]) -> Match:
             found = _as_lstm(algebra, old, new) if len(carries) == 2 else _as_single_state(algebra, old[0], new[0])
         except Unknown:
             continue
-        return Match(algebra, *found, dict(zip(carries, new)), before, after)
+        function, options, gates = found
+        return Match(algebra, function, options, gates, dict(zip(carries, new)), before, after)
     raise Unknown(_UNKNOWN)
 
 

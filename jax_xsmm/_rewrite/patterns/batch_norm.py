@@ -15,7 +15,7 @@ from jax_xsmm._rewrite.algebra import Algebra, Applied, evaluate
 from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
 from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
 from jax_xsmm._rewrite.layout import RESHAPES, View, is_rounding
-from jax_xsmm._rewrite.patterns.activation import activation_after
+from jax_xsmm._rewrite.patterns.activation import activation_after, is_taken
 from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
 
 _AFFINE = frozenset({"add", "sub", "mul", "div", "neg", "convert_element_type", *RESHAPES})
@@ -73,7 +73,8 @@ class _Normalization(Algebra):
                 dividend, divisor = (self.expand(view.on(one)) for one in node.inputs)
                 if isinstance(divisor.atom, Applied) and divisor.atom.function == "sqrt":
                     return dividend * Applied("rsqrt", divisor.atom.argument)
-        return super().computed(view, node)
+        polynomial = super().computed(view, node)
+        return self.mean if polynomial.is_close(self.mean) else polynomial  # 1 / count may have been rounded.
 
     def is_per_channel(self, atom: object) -> bool:
         return isinstance(atom, View) and atom.value is not self.x.value and not self.reduced & set(atom.labels)
@@ -111,7 +112,7 @@ def _as_layer(algebra: _Normalization, result: View) -> _Layer | None:
 
 def _summed_values(graph: Graph, root: Node) -> Iterator[tuple[Value, Sequence[int]]]:
     """What the nearest sums before a square root are taken of, and over which axes."""
-    pending, seen = list(root.inputs), set()
+    pending, seen = list(root.inputs), set[Node]()
     while pending and len(seen) < _LONGEST:
         if (node := graph.makers.get(pending.pop(0))) and node.name in _PRIMITIVES and node not in seen:
             seen.add(node)
@@ -125,8 +126,8 @@ def _summed_values(graph: Graph, root: Node) -> Iterator[tuple[Value, Sequence[i
 def _needs_statistics_first(graph: Graph, statistics: Sequence[View], inputs: Sequence[Value], result: Value) -> bool:
     """Whether an input is made from the statistics, or after an effect that follows them."""
     made = {view.value for view in statistics}
-    first = min(graph.positions[graph.makers[value]] for value in made)
-    for node in graph.nodes[first : graph.positions[graph.makers[result]]]:
+    last = graph.positions[graph.makers[result]]
+    for node in graph.nodes[min((graph.positions[graph.makers[value]] for value in made), default=last) : last]:
         if node.equation.effects:
             return True
         made.update(node.outputs if made.intersection(node.inputs) else ())
@@ -145,7 +146,7 @@ def find_batch_norm(root: Node, site: Site) -> Replacement | None:
         algebra, layer = _Normalization(graph, x, reduced), None
         for node in graph.descendants(root.outputs[0], _AFFINE, _LONGEST // 4):
             y = node.outputs[0]
-            if (y.shape, y.dtype) != (x.shape, x.dtype) or y in site.replaced or y.aval.weak_type:
+            if (y.shape, y.dtype) != (x.shape, x.dtype) or y.aval.weak_type or is_taken(site, View.whole(y)):
                 continue
             longer = _as_layer(algebra, View.whole(y))
             # What another node reads would be computed twice.
@@ -173,7 +174,9 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
     inputs = list(dict.fromkeys([x, *(view.value for view in views)]))
 
     def unbroadcast(polynomial: Polynomial) -> list[View]:
-        return [view for view in algebra.views_of(polynomial) if algebra.is_per_channel(view)]
+        # Under shard_map, the operation's statistics vary as its result does.
+        own = filter(algebra.is_per_channel, algebra.views_of(polynomial))
+        return [view for view in own if view.value.varying == result.value.varying]
 
     means, variances = unbroadcast(algebra.mean), unbroadcast(layer.variance)
     if _needs_statistics_first(graph, means + variances, inputs, result.value):
@@ -190,17 +193,17 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
             given[x],
             None if layer.scale == Polynomial.of(1) else per_channel(layer.scale),
             per_channel(layer.bias),
-            residual=layer.residual and layer.residual.read(given[layer.residual.value], axes),
+            residual=layer.residual.read(given[layer.residual.value], axes) if layer.residual else None,
             activation=activation,
             epsilon=layer.epsilon,
             axis=channels,
         )
         return [
-            y,
+            result.written(y, axes),
             *(view.written(mean, channels) for view in means),
             *(view.written(var, channels) for view in variances),
         ]
 
     outputs = [view.value for view in (result, *means, *variances)]
     specs = [value.aval.sharding.spec for value in outputs]
-    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs))
+    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs), outputs[1:])

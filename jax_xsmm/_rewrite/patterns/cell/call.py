@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_xsmm._core.arguments import BFLOAT16, FLOAT32, cast, total
 from jax_xsmm._core.sharding import on_auto_axes
@@ -117,7 +118,7 @@ class _Operands:
     def cut(self, keep: Keep | None, shape: Sequence[int]) -> jax.Array | None:
         if keep is None:
             return None
-        flags = self.read(keep.flags)
+        flags = cast(self.read(keep.flags), np.dtype(bool))
         return jnp.broadcast_to(~flags if keep.when else flags, shape)
 
 
@@ -147,7 +148,7 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
     if x is None and added is None:
         added = jnp.zeros((*sequence, len(match.gates) * algebra.window.size), FLOAT32)
     data = {"x": x, "added": added}
-    weights = {
+    weights: dict[str, Any] = {
         "kernel": kernel,
         "recurrent_kernel": operands.kernel([gate.recurrent for gate in match.gates], algebra.window.size),
         "bias": operands.offsets(biases),
@@ -168,9 +169,10 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
             weights | match.options | {"kernel": kernel, "resets": data.get("resets"), "reverse": steps.loop.reverse}
         )
         options |= {"time_major": True, "dtype": algebra.compute, "out_dtype": BFLOAT16 if narrow else FLOAT32}
+        operation = getattr(native, match.function)
         if match.function == "lstm":
-            return native.lstm(x, initial_state=tuple(states), return_cells=True, **options)
-        outputs, final = getattr(native, match.function)(x, initial_state=states[0], **options)
+            return operation(x, initial_state=tuple(states), return_cells=True, **options)
+        outputs, final = operation(x, initial_state=states[0], **options)
         return (outputs,), (final,)
 
     # An ensemble's kernels vary along some of the batch's axes, which are mapped. The others are the layer's rows.

@@ -6,8 +6,11 @@ add_library(layers STATIC
   gemm/loop_nest.cc gemm/weights.cc
   layers/batch_norm/batch_norm.cc
   layers/brgemm/brgemm.cc
+  layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/patches.cc layers/conv/winograd.cc
   layers/dense/dense.cc layers/dense/members.cc
-  layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc)
+  layers/pool/pool.cc
+  layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc
+  layers/windows/geometry.cc layers/windows/slide.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)
 # Kernels say where they fuse a multiply-add, so that a value recomputed in the backward pass has the same bits.

@@ -1,4 +1,4 @@
-"""Fast dense, batch-norm and recurrent layers for JAX on CPUs."""
+"""Fast dense, convolutional, batch-norm and recurrent layers for JAX on CPUs."""
 
 import pkgutil
 
@@ -14,8 +14,10 @@ from jax_xsmm._core.public import publish
 from jax_xsmm._ops.batch_norm.native import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import Statistics, merge_statistics
 from jax_xsmm._ops.brgemm.native import brgemm
+from jax_xsmm._ops.conv.native import conv
 from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compress, pack, unpack
+from jax_xsmm._ops.pool.native import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 from jax_xsmm._rewrite.accelerate import accelerate
 from jax_xsmm._rewrite.explain import explain
@@ -26,16 +28,19 @@ __all__ = [
     "Statistics",
     "__version__",
     "accelerate",
+    "avg_pool",
     "batch_norm",
     "batch_statistics",
     "brgemm",
     "compress",
+    "conv",
     "cpu_info",
     "dense",
     "explain",
     "export_checks",
     "gru",
     "lstm",
+    "max_pool",
     "merge_statistics",
     "pack",
     "reference",

@@ -3,10 +3,12 @@
 from jax_xsmm._core.public import publish
 from jax_xsmm._flax.nnx.accelerate import _accelerated_class, accelerate
 from jax_xsmm._flax.nnx.batch_norm import BatchNorm
+from jax_xsmm._flax.nnx.conv import Conv, ConvTranspose
 from jax_xsmm._flax.nnx.linear import Linear
 from jax_xsmm._flax.nnx.rnn import RNN, Bidirectional
+from jax_xsmm._flax.windows import avg_pool, max_pool
 
-__all__ = ["RNN", "BatchNorm", "Bidirectional", "Linear", "accelerate"]
+__all__ = ["RNN", "BatchNorm", "Bidirectional", "Conv", "ConvTranspose", "Linear", "accelerate", "avg_pool", "max_pool"]
 
 publish(__name__)
 _accelerated_class.__module__ = __name__  # Pickles of accelerated subclasses name it.

@@ -4,9 +4,23 @@ from jax_xsmm._core.public import publish
 from jax_xsmm._ops.batch_norm.equations import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import merge_statistics
 from jax_xsmm._ops.brgemm.equations import brgemm
+from jax_xsmm._ops.conv.equations import conv
 from jax_xsmm._ops.dense.equations import dense
+from jax_xsmm._ops.pool.equations import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.equations import gru, lstm, rnn
 
-__all__ = ["batch_norm", "batch_statistics", "brgemm", "dense", "gru", "lstm", "merge_statistics", "rnn"]
+__all__ = [
+    "avg_pool",
+    "batch_norm",
+    "batch_statistics",
+    "brgemm",
+    "conv",
+    "dense",
+    "gru",
+    "lstm",
+    "max_pool",
+    "merge_statistics",
+    "rnn",
+]
 
 publish(__name__)

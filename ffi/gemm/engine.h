@@ -13,6 +13,7 @@ struct Engine {
   Format a, b;
 
   bool IsInner() const { return kernel.kind == DotKind::kInnerF32 || kernel.kind == DotKind::kInnerBf16; }
+  bool ReadsAAlongRows() const { return kernel.kind == DotKind::kF32ByColumns; }
   bool ReadsPlainB() const { return kernel.kind == DotKind::kF32ByPlainBf16; }
 };
 

@@ -71,7 +71,7 @@ class Product {
         first_row_(first_row),
         rows_(rows),
         engine_(engine),
-        packs_a_(!IsReadableAsRows(gemm, engine_, gemm.a, engine_.a)),
+        packs_a_(!engine.ReadsAAlongRows() && !IsReadableAsRows(gemm, engine_, gemm.a, engine_.a)),
         right_(ChooseRightSide()),
         plan_(PlanProduct({rows, gemm.columns, gemm.depth, gemm.batch, right_,
                            engine_.IsInner() || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
@@ -242,7 +242,8 @@ class Product {
     if (!packs_a_) {
       const Operand a = A(row, depth);
       const Index bytes = SizeOf(a.data.type);
-      dot.a = a.data.as<char>(), dot.a_row = a.outer_stride * bytes, dot.a_batch = a.batch_stride * bytes;
+      dot.a = a.data.as<char>(), dot.a_batch = a.batch_stride * bytes;
+      dot.a_row = (engine_.ReadsAAlongRows() ? a.depth_stride : a.outer_stride) * bytes;
     } else if (shares_a_) {
       dot.a = SharedA(row, depth.begin, depth.entry), dot.a_row = a_row_, dot.a_batch = rows_ * a_row_;
     } else {

@@ -5,6 +5,7 @@
 
 #include "kernels/cell.h"
 #include "kernels/product.h"
+#include "kernels/window.h"
 
 namespace jax_xsmm {
 
@@ -61,6 +62,8 @@ struct VectorKernels {
   // values.
   Index (*count_bits)(const uint16_t* masks, Index rows);
   Expand expand;
+
+  WindowKernels windows;
 
   // Each adds to tables of sums: of x - centre, its square and the mask; and of dz and dz * (x - mean).
   void (*moments)(const Norm&, const NormRange&, const double* centre, double* sums);

@@ -10,12 +10,18 @@ namespace {
 struct WordProduct {
   using Element = uint32_t;  // Of b, as it lies in memory.
   static constexpr int kSteps = 1;
+  static constexpr bool kAlongRows = false;
   static Words Select(Words b, int) { return b; }
 };
 
 struct F32Product : WordProduct {
   using Sums = Vec;
   static Vec Add(Vec sums, Words a, Words b) { return Fma(Vec(a), Vec(b), sums); }
+};
+
+// Words of a are broadcast one by one, so they need not be neighbours. That saves transposing it.
+struct F32ByColumnsProduct : F32Product {
+  static constexpr bool kAlongRows = true;
 };
 
 // Pairs of bfloat16 are widened in registers, which halves the bytes that b takes in the caches.
@@ -57,7 +63,9 @@ template <class Product, int kRows, int kVectors, class Lanes>
   const auto load = [last](const auto* from, int vector) {
     return vector == kVectors - 1 ? LoadWords(from, last) : LoadWords(from, Whole{});
   };
-  const Index a_row = dot.a_row, b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row, words = dot.words;
+  const Index a_row = Product::kAlongRows ? kWordBytes : dot.a_row,
+              a_word = Product::kAlongRows ? dot.a_row : kWordBytes;
+  const Index b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row, words = dot.words;
   char* const c = dot.c + row * c_row + column * kWordBytes;
 
   Sums sums[kRows][kVectors];
@@ -77,7 +85,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
     const char* b = dot.b + entry * dot.b_batch + column / kPanel * b_panel + column % kPanel * sizeof(Element);
     const auto multiply_word = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
-      for (int step = 0; step < Product::kSteps; ++step, a += kWordBytes) {
+      for (int step = 0; step < Product::kSteps; ++step, a += a_word) {
         Words columns[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
@@ -93,10 +101,10 @@ template <class Product, int kRows, int kVectors, class Lanes>
       }
       b += b_word;
     };
-    const char* const a_end = a + words * Product::kSteps * kWordBytes;
+    const char* const a_end = a + words * Product::kSteps * a_word;
     // The usual tile, with nothing to fetch, spends as few instructions as it can on the loop itself.
     if constexpr (kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1) {
-      const char* const end = a + (ahead ? 0 : words / 4 * 4 * kWordBytes);
+      const char* const end = a + (ahead ? 0 : words / 4 * 4 * a_word);
       while (a != end) multiply_word(), multiply_word(), multiply_word(), multiply_word();
     }
     const Index to_ahead = ahead ? ahead - b : 8 * b_word;

@@ -14,6 +14,12 @@ struct Whole {
   constexpr operator int() const { return kLanes; }
 };
 
+// A number that is known while compiling.
+template <int kCount>
+struct Count {
+  constexpr operator int() const { return kCount; }
+};
+
 constexpr Index Min(Index a, Index b) { return a < b ? a : b; }
 
 // Calls body(index, lanes) for each vector of `count` elements.

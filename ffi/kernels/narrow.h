@@ -12,11 +12,6 @@
 namespace jax_xsmm {
 namespace {
 
-template <int kCount>
-struct Count {
-  constexpr operator int() const { return kCount; }
-};
-
 template <class Body>
 [[gnu::always_inline]] inline void WithNarrowWidth(Index width, const Body& body) {
   static_assert(kNarrow == 4);

@@ -80,6 +80,7 @@ struct SmallProducts {
 // What is multiplied. The inner products are for operands that both run along the depth.
 enum class DotKind {
   kF32,
+  kF32ByColumns,  // a runs along its rows, and a_row is then the stride of its depth.
   kF32ByBf16,
   kF32ByPlainBf16,
   kBf16,

@@ -10,13 +10,16 @@
 #include "kernels/inner.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
+#include "kernels/sliding.h"
 #include "kernels/small.h"
+#include "kernels/winograd.h"
 
 namespace jax_xsmm {
 namespace {
 
 constexpr DotKernel kDots[] = {
     DotKernelOf<F32Product>(DotKind::kF32, Format::kF32, Format::kF32),
+    DotKernelOf<F32ByColumnsProduct>(DotKind::kF32ByColumns, Format::kF32, Format::kF32),
     DotKernelOf<F32ByBf16Product>(DotKind::kF32ByBf16, Format::kF32, Format::kBf16Pairs),
     DotKernelOf<F32ByPlainBf16Product>(DotKind::kF32ByPlainBf16, Format::kF32, Format::kF32),
     DotKernelOf<S16Product>(DotKind::kUnsignedBySigned, Format::kS16Pairs, Format::kS16Pairs),
@@ -43,6 +46,7 @@ constexpr VectorKernels kVectorKernels = {
     .add_offsets = AddOffsets,
     .count_bits = CountBits,
     .expand = ExpandPanel,
+    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, TransformForWinograd},
     .moments = Moments,
     .gradient_sums = GradientSums,
     .normalize = Normalize,

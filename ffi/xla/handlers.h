@@ -16,6 +16,11 @@ void HandleBatchGradientSums(Call& call);
 void HandleBatchGradient(Call& call);
 void HandleRecurrentForward(Call& call);
 void HandleRecurrentBackward(Call& call);
+void HandleConvForward(Call& call);
+void HandleConvBackward(Call& call);
+void HandleMaxPool(Call& call);
+void HandleMaxPoolGradient(Call& call);
+void HandleSumPool(Call& call);
 
 inline Type ComputeType(const Call& call) { return call.Code("compute", 2) ? Type::kBf16 : Type::kF32; }
 inline Activation ActivationOf(const Call& call) {

@@ -119,7 +119,12 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"batch_gradient_sums", AddressOf<HandleBatchGradientSums>()},
           {"batch_gradient", AddressOf<HandleBatchGradient>()},
           {"recurrent_forward", AddressOf<HandleRecurrentForward>()},
-          {"recurrent_backward", AddressOf<HandleRecurrentBackward>()}};
+          {"recurrent_backward", AddressOf<HandleRecurrentBackward>()},
+          {"conv_forward", AddressOf<HandleConvForward>()},
+          {"conv_backward", AddressOf<HandleConvBackward>()},
+          {"max_pool", AddressOf<HandleMaxPool>()},
+          {"max_pool_gradient", AddressOf<HandleMaxPoolGradient>()},
+          {"sum_pool", AddressOf<HandleSumPool>()}};
 }
 
 }  // namespace jax_xsmm

@@ -4,14 +4,16 @@ import abc
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 
 from jax_xsmm._core.arguments import Arrays
-from jax_xsmm._core.native_call import Buffer, NativeCall, Specs
+from jax_xsmm._core.native_call import Buffer, NativeCall, Spec, Specs
+from jax_xsmm._core.sharding import vary_together
 
 Names = tuple[str, ...]
 
@@ -46,12 +48,19 @@ def operands_of(role: Role, *names: str, row_axis: int | None = None) -> list[Op
     return [Operand(name, role, row_axis) for name in names]
 
 
+def zeros_among(spec: Spec, others: Arrays) -> jax.Array:
+    """Zeros that vary over the same `shard_map` axes as the others."""
+    return vary_together([jnp.zeros(*spec), *others.values()])[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
     """A function from named arrays to named arrays. Its options are the fields of a frozen dataclass.
 
     In `forward` and `backward` every array starts with the call's group axes. Nothing else sees them.
     """
+
+    PRODUCT: ClassVar[Primitive] = jax.lax.dot_general_p  # What plain JAX multiplies its `factors` with.
 
     least_work: float = dataclasses.field(default=LEAST_WORK, kw_only=True, repr=False)  # That runs on the kernels.
 
@@ -81,8 +90,12 @@ class Operation(abc.ABC):
         """The outputs that derivatives in these operands read."""
         return ()
 
-    def forgets(self) -> Mapping[str, str]:
-        """The operands that derivatives do not read, each with one that they do and that has its shape and type."""
+    def forgets(self) -> Names:
+        """The operands that derivatives do not read."""
+        return ()
+
+    def recall(self, inputs: Specs) -> Specs:
+        """The specs of the forgotten operands, from those of what a derivative is given."""
         return {}
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
@@ -101,7 +114,9 @@ class Operation(abc.ABC):
             pushed = self.tangents(kept, moving, tuple(cotangents))
             return {name: pushed.get(name, jnp.zeros_like(array)) for name, array in cotangents.items()}
 
-        like = {name: kept[self.forgets().get(name, name)] for name in wanted}
+        given = kept | {derivative(name): array for name, array in cotangents.items()}
+        recalled = self.recall({name: Spec(array.shape, array.dtype) for name, array in given.items()})
+        like = {name: kept[name] if name in kept else zeros_among(recalled[name], given) for name in wanted}
         return jax.linear_transpose(push, like)(cotangents)[0]
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:

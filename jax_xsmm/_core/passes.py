@@ -158,7 +158,7 @@ class Tangent(_Derivative):
     PRIMITIVE = tangent_p
 
     def _member_specs(self, inputs: Specs) -> Specs:
-        shapes = self.operation.shapes({name: inputs[name] for name in self.kept})
+        shapes = self.operation.shapes({**only(inputs, *self.kept), **self.operation.recall(inputs)})
         return {derivative(name): shapes[name] for name in self.wanted}
 
     def _member(self, arrays: Arrays) -> Arrays:
@@ -172,7 +172,8 @@ class Backward(_Derivative):
     PRIMITIVE = backward_p
 
     def _member_specs(self, inputs: Specs) -> Specs:
-        return {derivative(name): inputs[self.operation.forgets().get(name, name)] for name in self.wanted}
+        operands = {**inputs, **self.operation.recall(inputs)}
+        return {derivative(name): operands[name] for name in self.wanted}
 
     def _member(self, arrays: Arrays) -> Arrays:
         return self._apply(self.operation.gradients, arrays)

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
@@ -24,7 +23,7 @@ def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], 
 
 
 def _is_kept(policy: Callable[..., Any], equation: JaxprEqn) -> bool:
-    """Whether the policy keeps this pass, or the `dot_general` that plain JAX would have in its place."""
+    """Whether the policy keeps this pass, or the product that plain JAX would have in its place."""
     step, avals = equation.params["step"], [variable.aval for variable in equation.invars]
     answers = [policy(equation.primitive, *avals, **equation.params)]
     if factors := step.operation.factors():
@@ -32,7 +31,7 @@ def _is_kept(policy: Callable[..., Any], equation: JaxprEqn) -> bool:
         left, right = (named.get(name, avals[0]) for name in factors)  # A stored kernel goes by other names.
         dimensions = ((left.ndim - 1,), (right.ndim - 2,)), (batch, batch)
         options = {"precision": None, "preferred_element_type": None, "out_sharding": None}
-        answers.append(policy(jax.lax.dot_general_p, left, right, dimension_numbers=dimensions, **options))
+        answers.append(policy(step.operation.PRODUCT, left, right, dimension_numbers=dimensions, **options))
     return any(answer is not False and answer is not Recompute for answer in answers)
 
 

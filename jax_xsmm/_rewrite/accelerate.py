@@ -19,12 +19,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _JITTED = type(jax.jit(abs))
 
 
+def _run(jaxpr: Any, arrays: Sequence[Any], dtype: np.dtype | None) -> list[Any]:
+    with jax.named_scope(ACCELERATED):
+        return Rewriter(dtype, jax.default_backend() == "cpu").run(Graph.of(jaxpr), arrays)
+
+
+def run_rewritten(layer: Callable[[], jax.Array]) -> jax.Array:
+    """The result of a function that closes over its operands, and is traced anew each time."""
+    (result,) = _run(jax.make_jaxpr(layer)(), [], None)
+    return result
+
+
 def _rewritten(fn: Callable[..., Any], dtype: np.dtype | None) -> Callable[..., Any]:
     def accelerated(packed: Packed) -> Packed:
         jaxpr, shapes = jax.make_jaxpr(lambda packed: call_purely(packed), return_shape=True)(packed)
-        with jax.named_scope(ACCELERATED):
-            arrays = Rewriter(dtype, jax.default_backend() == "cpu").run(Graph.of(jaxpr), packed.arrays)
-        return Packed(arrays, shapes.tree, shapes.others)
+        return Packed(_run(jaxpr, packed.arrays, dtype), shapes.tree, shapes.others)
 
     pure = jax.jit(accelerated)
     return lambda *args, **kwargs: call_through(pure, fn, args, kwargs)
@@ -101,8 +110,9 @@ def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
 def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
     """The same function, with the layers that it computes on the kernels, whoever wrote them. Also a decorator.
 
-    It finds recurrent cells in any `scan`, dense layers, batch norm and dropout's random bits, and leaves the rest as
-    it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and why the rest was not.
+    It finds recurrent cells in any `scan`, dense layers, convolutions, pools, batch norm and dropout's random bits, and
+    leaves the rest as it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and
+    why the rest was not.
 
     Args:
         fn: A function that `jit` could trace, or an nnx model. It gains most if it is the loss, inside `grad`.

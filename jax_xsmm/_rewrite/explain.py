@@ -19,6 +19,7 @@ from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
 from jax_xsmm._rewrite.interpreter import ACCELERATED, LEFT
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
+_POOLS = "reduce_window_max", "reduce_window_sum", "select_and_scatter_add"
 
 
 class Entry(NamedTuple):
@@ -97,13 +98,13 @@ def _entries(jaxpr: Any, outer: Sequence[str] = ()) -> Iterator[Entry]:
         elif FALLBACK in scopes:
             pass
         elif ACCELERATED in scopes:
-            if primitive in _PRODUCTS or primitive in ("scan", "while") and any(map(_has_product, bodies)):
+            if primitive in _PRODUCTS + _POOLS or primitive in ("scan", "while") and any(map(_has_product, bodies)):
                 reasons = [scope.removeprefix(LEFT) for scope in own if scope.startswith(LEFT)]
                 reason = (
                     reasons[-1] if reasons else "it is inside a custom derivative, or another call that is not opened"
                 )
                 yield Entry(primitive, arrays, False, f"XLA: {reason}, at {_user_line(equation)}")
-        elif primitive == "dot_general":
+        elif primitive in _PRODUCTS:
             where = f" in {equation.source_info.name_stack}" if own else ""
             yield Entry(primitive, arrays, False, f"XLA: a product{where} that is no layer of ours")
         for body in bodies:
@@ -115,7 +116,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Print the result to see each one's shapes and types, and whether it is native or why not. Matrix products that are
     left to XLA, such as those of stock Flax layers, are listed too. Under `accelerate`, so are the loops and
-    convolutions that were left, each with its reason and source line. Arrays may be `jax.ShapeDtypeStruct`s.
+    pools that were left, each with its reason and source line. Arrays may be `jax.ShapeDtypeStruct`s.
     """
     leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {

@@ -98,6 +98,10 @@ class Graph:
         return {node: position for position, node in enumerate(self.nodes)}
 
     @functools.cached_property
+    def primitives(self) -> set[str]:
+        return {node.name for node in self.nodes}
+
+    @functools.cached_property
     def returned(self) -> set[Value]:
         return set(self.outputs)
 

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 
 from jax_xsmm._flax.linen.batch_norm import run_batch_norm
+from jax_xsmm._flax.linen.conv import run_conv
 from jax_xsmm._flax.linen.dense import run_dense
 from jax_xsmm._flax.linen.module import Stock
 from jax_xsmm._flax.linen.rnn import run_rnn
@@ -19,6 +20,8 @@ _Result = TypeVar("_Result")
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     inspect.unwrap(nn.Dense.__call__): run_dense,
+    inspect.unwrap(nn.Conv.__call__): run_conv,
+    inspect.unwrap(nn.ConvTranspose.__call__): run_conv,
     inspect.unwrap(nn.BatchNorm.__call__): run_batch_norm,
     inspect.unwrap(nn.RNN.__call__): run_rnn,
 }
@@ -42,7 +45,7 @@ def accelerating() -> Iterator[None]:
 
 
 def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """`fn`, such as `model.apply`, with the stock `Dense`, `BatchNorm` and `RNN` layers inside it on the kernels."""
+    """`fn`, such as `model.apply`, with its stock dense, convolutional, batch-norm and RNN layers on the kernels."""
     if not callable(fn):
         raise TypeError(f"fn must be a function of linen layers, such as model.apply; got {type(fn).__name__}")
 

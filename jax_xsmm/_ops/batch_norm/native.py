@@ -120,9 +120,12 @@ class BatchNorm(Operation):
     def joins_rows(self, groups: int) -> bool:
         return not self.measures
 
-    def forgets(self) -> dict[str, str]:
+    def forgets(self) -> Names:
         """With ReLU the signs of `y` replace the residual. With no residual they are recomputed from `x`."""
-        return {"residual": "x"} if self.activation == "relu" and self.has_residual else {}
+        return ("residual",) if self.activation == "relu" and self.has_residual else ()
+
+    def recall(self, inputs: Specs) -> Specs:
+        return dict.fromkeys(self.forgets(), inputs["x"])
 
     def saves(self, moving: Names) -> Names:
         return (*self._measured, "signs") if self.forgets() else self._measured

@@ -112,7 +112,7 @@ class Brgemm(Operation):
         def of_factors(a: jax.Array, b: jax.Array) -> Arrays:
             arrays = present(x=a, kernel=b, y=dsums)
             roles = {name: role for name, role in (("a", "x"), ("b", "kernel")) if name in wanted}
-            return {name: Product(role, compute, kept[name].dtype)(**arrays) for name, role in roles.items()}
+            return {name: Product(role, compute, out_dtype=kept[name].dtype)(**arrays) for name, role in roles.items()}
 
         return gradients | jax.vmap(of_factors)(kept["a"], kept["b"])
 

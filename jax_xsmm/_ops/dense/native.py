@@ -4,20 +4,19 @@ import dataclasses
 import math
 
 import jax
-import numpy as np
 
-from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
+from jax_xsmm._core.arguments import FLOAT32, Arrays, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import LEAST_WORK, Names, Operand, Operation, Role, derivative
+from jax_xsmm._core.operation import LEAST_WORK, Operand, Role, derivative
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
-from jax_xsmm._ops.product.equations import plus_bias, rounded
+from jax_xsmm._ops.product.bases import FusedLayer
+from jax_xsmm._ops.product.equations import rounded
 
 # A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
 _DWARFS = 16
@@ -26,11 +25,8 @@ _LEAST_GAINFUL_WORK = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Dense(Operation):
+class Dense(FusedLayer):
     kernel: KernelOperand
-    activation: str | None
-    compute: np.dtype
-    out_dtype: np.dtype
 
     @property
     def name(self) -> str:
@@ -43,9 +39,7 @@ class Dense(Operation):
             Operand("transposed_kernel", Role.INTERNAL, column_axis=0),
             Operand("bias", Role.INPUT, column_axis=0),
             Operand("y", Role.RESULT, row_axis=0, column_axis=1),
-            Operand(
-                "kept", Role.SAVED, row_axis=0, column_axis=1
-            ),  # What the activation's derivative is a function of.
+            Operand("kept", Role.SAVED, row_axis=0, column_axis=1),
         ]
 
     def shapes(self, operands: Specs) -> Specs:
@@ -55,40 +49,16 @@ class Dense(Operation):
     def work(self, operands: Specs) -> float:
         return product.product_work(operands["x"].shape[0], *self.kernel.shape)
 
-    def factors(self) -> tuple[str, str]:
-        return "x", "kernel"
-
     def maps_by_rules(self, changing: set[str]) -> bool:
         """Members that share the kernel are rows of one product, though their biases differ."""
         return not changing & {name for one in self.kernel.declare() for name in (one.name, derivative(one.name))}
 
-    def is_linear_in(self, names: set[str]) -> bool:
-        return self.activation is None and len(names - {"bias"}) <= 1
+    def _sums(self, operands: Arrays) -> jax.Array:
+        return product.multiply(operands["x"], self.kernel.plain(operands), self.compute, self.least_work)
 
-    def saves(self, moving: Names) -> Names:
-        return () if self.activation is None else (self._kept,)
-
-    @property
-    def _kept(self) -> str:
-        """The output gives the derivative, unless that needs the input or the digits that rounding took."""
-        exact = not activations.KEEPS_INPUT[self.activation] and self.out_dtype == FLOAT32
-        return "y" if exact or self.activation == "relu" else "kept"
-
-    def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        sums = product.multiply(operands["x"], self.kernel.plain(operands), self.compute, self.least_work)
-        z = plus_bias(sums, operands.get("bias"))
-        y = activations.activate(self.activation, z)
-        return {"y": y.astype(self.out_dtype), "kept": z if activations.KEEPS_INPUT[self.activation] else y}
-
-    def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
+    def _push_sums(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
         factors = kept["x"], self.kernel.plain(kept)
-        dsums = product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute, self.least_work)
-        if dsums is None:
-            dz = jax.lax.broadcast(moving["bias"].astype(FLOAT32), kept["x"].shape[:1])
-        else:
-            dz = plus_bias(dsums, moving.get("bias"))
-        dy = dz if self.activation is None else activations.push(self.activation, kept[self._kept], dz)
-        return {"y": dy.astype(self.out_dtype), "kept": dz if activations.KEEPS_INPUT[self.activation] else dy}
+        return product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute, self.least_work)
 
     def _call(self, call: NativeCall, target: str, arrays: Arrays, operands: Arrays, results: Specs) -> Arrays:
         """Reads a plain kernel, and writes its gradient, as it lies in memory and on the devices."""
@@ -96,18 +66,14 @@ class Dense(Operation):
         if "kernel" in arrays and call.work < math.inf:
             dwarfs = inputs * outputs >= _DWARFS * rows * (inputs + outputs)
             call = dataclasses.replace(call, by_columns=dwarfs and outputs % call.context.devices == 0)
-        attributes = {
-            "activation": activations.NAMES.index(self.activation),
-            "compute": NATIVE_FLOATS.index(self.compute),
-        }
         if "kernel" not in call.context.transposed:
-            return call(target, operands, results, **attributes)
+            return call(target, operands, results, **self._attributes)
         operands, results = dict(operands), dict(results)
         if "kernel" in operands:
             operands["transposed_kernel"] = operands.pop("kernel").mT  # XLA cancels the two transpositions.
         if "dkernel" in results:
             results["dtransposed_kernel"] = Spec((outputs, inputs), results.pop("dkernel").dtype)
-        written = call(target, operands, results, **attributes)
+        written = call(target, operands, results, **self._attributes)
         return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
@@ -143,10 +109,10 @@ def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
     kernel = KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
     results = apply(
         Dense(
-            kernel,
             layer.activation,
             layer.compute,
             native_result(layer.out_dtype),
+            kernel,
             least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
         ),
         x=native_operand(layer.x, layer.compute).reshape(math.prod(batch), inputs),

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, total
+from jax_xsmm._core.arguments import NATIVE_FLOATS, Arrays, total
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import LEAST_WORK, Names, Operand, Operation, Role, derivative
-from jax_xsmm._core.passes import apply
+from jax_xsmm._core.operation import LEAST_WORK, Names
+from jax_xsmm._ops.product.bases import Bilinear
 from jax_xsmm._ops.product.equations import rounded
 
 _AXES = {"x": "nc", "kernel": "ck", "y": "nk"}
@@ -22,23 +22,12 @@ def product_work(rows: int, depth: int, columns: int) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(Operation):
-    """One of three matrices from the other two: `y = x @ kernel`, `x = y @ kernel.T` or `kernel = x.T @ y`.
-
-    So the gradients of each of these products are the other two.
-    """
-
-    result: str
-    compute: np.dtype
-    out_dtype: np.dtype = FLOAT32
+class Product(Bilinear):
+    """`y = x @ kernel`, `x = y @ kernel.T` or `kernel = x.T @ y`."""
 
     @property
     def name(self) -> str:
         return "product"
-
-    def declare(self) -> list[Operand]:
-        roles = dict.fromkeys(self.factors(), Role.INPUT) | {self.result: Role.RESULT}
-        return [Operand(name, role, 0 if "n" in _AXES[name] else None) for name, role in roles.items()]
 
     def _sizes(self, operands: Specs) -> dict[str, int]:
         return {axis: size for name in self.factors() for axis, size in zip(_AXES[name], operands[name].shape)}
@@ -51,40 +40,17 @@ class Product(Operation):
         sizes = self._sizes(operands)
         return product_work(sizes["n"], sizes["c"], sizes["k"])
 
-    def factors(self) -> tuple[str, str]:
-        left, right = (name for name in _AXES if name != self.result)
-        return left, right
-
-    def is_linear_in(self, names: set[str]) -> bool:
-        return len(names) <= 1
-
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         formula = f"{','.join(_AXES[name] for name in self.factors())}->{_AXES[self.result]}"
         factors = [rounded(operands[name], self.compute) for name in self.factors()]
         return {self.result: jnp.einsum(formula, *factors, precision="highest").astype(self.out_dtype)}
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        """They are the three products of a dense layer."""
-        attributes = {"activation": 0, "compute": NATIVE_FLOATS.index(self.compute)}
-        if self.result == "y":
-            return call("dense_forward", operands, outputs, **attributes)
-        factors = {derivative(name) if name == "y" else name: array for name, array in operands.items()}
+        which, given, results = self.as_layer_pass(operands, outputs)
         (array,) = call(
-            "dense_backward", factors, {derivative(self.result): outputs[self.result]}, **attributes
+            f"dense_{which}", given, results, activation=0, compute=NATIVE_FLOATS.index(self.compute)
         ).values()
         return {self.result: array}
-
-    def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
-        unrounded = dataclasses.replace(self, out_dtype=FLOAT32)
-        terms = [unrounded(**kept | {name: tangent}) for name, tangent in moving.items()]
-        return {self.result: sum(terms[1:], terms[0]).astype(self.out_dtype)}
-
-    def gradients(self, kept: Arrays, cotangents: Arrays, wanted: Names) -> Arrays:
-        arrays = kept | cotangents
-        return {name: dataclasses.replace(self, result=name, out_dtype=kept[name].dtype)(**arrays) for name in wanted}
-
-    def __call__(self, **arrays: jax.Array) -> jax.Array:
-        return apply(self, **{name: arrays[name] for name in self.factors()})[self.result]
 
 
 def multiply(left: jax.Array, right: jax.Array, compute: np.dtype, least_work: float = LEAST_WORK) -> jax.Array:

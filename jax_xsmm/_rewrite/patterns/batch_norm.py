@@ -168,6 +168,8 @@ def _is_only_for(graph: Graph, value: Value, later: Value) -> bool:
 def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replacement | None:
     x, axes = algebra.x.value, range(len(algebra.x.labels))
     channels = [axis for axis in axes if axis not in algebra.reduced]
+    # Among convolutions, which have channels last, the transpositions on either side then cancel.
+    order = sorted(axes, key=channels.__contains__) if "conv_general_dilated" in graph.primitives else list(axes)
     activation, result = activation_after(graph, layer.result)
     atoms = {*layer.scale.atoms(), *layer.bias.atoms(), layer.residual}
     views = [view for view in algebra.expanded if view in atoms]
@@ -190,16 +192,16 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
             return None if array is None else jnp.broadcast_to(array, [x.shape[axis] for axis in channels])
 
         y, (mean, var, _) = batch_norm(
-            given[x],
+            jnp.transpose(given[x], order),
             None if layer.scale == Polynomial.of(1) else per_channel(layer.scale),
             per_channel(layer.bias),
-            residual=layer.residual.read(given[layer.residual.value], axes) if layer.residual else None,
+            residual=layer.residual.read(given[layer.residual.value], order) if layer.residual else None,
             activation=activation,
             epsilon=layer.epsilon,
-            axis=channels,
+            axis=[order.index(axis) for axis in channels],
         )
         return [
-            result.written(y, axes),
+            result.written(y, order),
             *(view.written(mean, channels) for view in means),
             *(view.written(var, channels) for view in variances),
         ]

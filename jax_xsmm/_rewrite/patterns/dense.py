@@ -14,8 +14,9 @@ from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.dense import native, spec
 from jax_xsmm._rewrite.graph import Node
 from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, noting, pattern
-from jax_xsmm._rewrite.layout import View, after, origin
-from jax_xsmm._rewrite.patterns.activation import activation_after, is_taken
+from jax_xsmm._rewrite.layout import View, after
+from jax_xsmm._rewrite.patterns.activation import activation_after
+from jax_xsmm._rewrite.patterns.bias import bias_after
 from jax_xsmm._rewrite.patterns.precision import compute_type, is_narrowed
 from jax_xsmm._rewrite.polynomial import Unknown
 
@@ -43,20 +44,6 @@ def sides_of(product: Node) -> list[Side]:
         sides.append(Side(index, batch, free, depth, range(first, first + len(free))))
         first += len(free)
     return sides
-
-
-def _bias_after(site: Site, sums: View, kernel: Side) -> tuple[View, View] | None:
-    """The bias, and the sum. A bias varies with the kernel's free axes, and with none of the other operand's."""
-    node = site.graph.only_reader(sums.value)
-    if not node or node.name != "add" or node.outputs[0].shape != sums.value.shape:
-        return None
-    others = [value for value in node.inputs if value is not sums.value]
-    bias = origin(site.graph, sums.on(others[0])) if others else None
-    if bias is None or not set(bias.labels) <= {None, *range(len(kernel.batch)), *kernel.labels}:
-        return None
-    result = sums.on(node.outputs[0])
-    is_free = result.value not in site.replaced and not is_taken(site, after(site.graph, result))
-    return (bias, result) if is_free else None
 
 
 def _narrowed_for_xla(node: Node, dtype: Any, reason: str) -> Replacement:
@@ -93,7 +80,7 @@ def find_dense(node: Node, site: Site) -> Replacement | str:
 
     result, (rows, kernel), bias = View.whole(node.outputs[0]), sides, None
     for rows, kernel in sides, sides[::-1]:  # noqa: B007 (the loop finds them)
-        if found := _bias_after(site, after(graph, result), kernel):
+        if found := bias_after(site, after(graph, result), [*range(len(kernel.batch)), *kernel.labels]):
             bias, result = found
             break
     else:

@@ -1,0 +1,51 @@
+// What the kernels of sliding windows are given. All of them have channels in their lanes.
+#pragma once
+
+#include "base/types.h"
+
+namespace jax_xsmm {
+
+// The pixel that a window's first output reads at one of its places.
+struct Tap {
+  Index pixel, place;
+};
+
+// Evenly spaced outputs that have the same taps. Strides are in elements.
+struct Window {
+  const Tap* taps;
+  Index count, pixels, channels, from_stride, to_stride;
+  Pointer from = {};         // All of the images.
+  Pointer to = {};           // At the first output.
+  bool rounds = false;       // Whether float32 is read as bfloat16.
+  float* weights = nullptr;  // [places, channels]
+  float factor = 1;
+  Pointer places = {};  // Of the maxima, uint8 or uint16. For a window with no tap, all ones.
+};
+
+// A small square of pixels, or of anything else that is float32 channels.
+struct Square {
+  float* array;
+  Index origin, row_stride, column_stride;
+  // What exists of it: the rest is read as zero, and not written.
+  Index first_row = 0, end_row = 6, first_column = 0, end_column = 6;
+};
+
+// The transforms of Winograd's F(4 x 4, 3 x 3).
+enum class Winograd {
+  kInput,           // 6 x 6 pixels to 6 x 6 points.
+  kKernel,          // 3 x 3 places to the points.
+  kOutput,          // The points to 4 x 4 pixels.
+  kOutputGradient,  // The transposes of those two.
+  kKernelGradient,
+};
+
+struct WindowKernels {
+  void (*weigh)(const Window&);            // to = sum of from * weights.
+  void (*weight_gradient)(const Window&);  // weights += sum of from * to.
+  void (*sum)(const Window&);              // to = factor * sum of from.
+  void (*max)(const Window&);              // Also writes `places`, laid out like `to`, if that is present.
+  void (*route)(const Window&);            // to = sum of from where `places`, laid out like it, is the tap's.
+  void (*winograd)(Winograd, const Square& from, const Square& to, Index channels);
+};
+
+}  // namespace jax_xsmm

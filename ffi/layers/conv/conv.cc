@@ -1,0 +1,94 @@
+#include "layers/conv/conv.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "gemm/blocking.h"
+#include "layers/conv/methods.h"
+
+namespace jax_xsmm {
+namespace {
+
+Sweep ForwardSweep(const Conv& conv) {
+  const Index columns = conv.groups * conv.outputs;
+  return {conv.geometry,
+          conv.groups,
+          conv.inputs,
+          conv.outputs,
+          conv.compute,
+          conv.x,
+          conv.kernel,
+          conv.inputs * columns,
+          conv.outputs,
+          columns,
+          1};
+}
+
+Sweep AdjointSweep(const Conv& conv, Pointer dz) {
+  Sweep sweep = ForwardSweep(conv);
+  sweep.geometry = conv.geometry.Adjoint(), sweep.x = dz;
+  std::swap(sweep.inputs, sweep.outputs), std::swap(sweep.input_stride, sweep.output_stride);
+  return sweep;
+}
+
+const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
+  if (sweep.inputs == 1 && sweep.outputs == 1) return kDepthwise;
+  const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
+  return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPatches;
+}
+
+void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep& sweep, const ConvOutput& output) {
+  if (sweep.geometry.outputs() == 0 || output.channels == 0) return;
+  ChooseMethod(conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
+}
+
+void BackThroughActivation(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
+  const Index pixels = conv.geometry.outputs(), channels = conv.groups * conv.outputs;
+  const Index parts = std::clamp<Index>(pixels / 64, 1, team.size()), share = CeilDiv(pixels, parts);
+  const BiasSum dbias(gradients.dbias, channels, parts);
+  team.Split(parts, [&](Index part, Team& own) {
+    const Index first = std::min(pixels, part * share);
+    const auto rows = [&](Pointer array) { return Matrix{array, channels}.From(first, 0); };
+    BackThroughEpilogue(backend, own, conv.activation, rows(gradients.dy), rows(conv.kept), rows(gradients.dz),
+                        dbias.Part(part), std::min(share, pixels - first), channels);
+  });
+  dbias.Finish();
+}
+
+}  // namespace
+
+void ConvOutput::Activate(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
+  const EpilogueStep steps[] = {ActivationStep{activation, bias, {kept + pixel * channels, step * channels}}};
+  block.column += channel;
+  ApplyEpilogue(backend, steps, block);
+}
+
+void ConvOutput::Finish(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
+  Activate(backend, block, pixel, step, channel);
+  const Matrix out = At(pixel, step).From(block.row, channel + block.column);
+  if (out.origin.data != block.sums.origin.data) backend.convert(block.sums, out, block.rows, block.columns);
+}
+
+void ConvForward(const Backend& backend, Team& team, const Conv& conv, const float* bias, Pointer y) {
+  Convolve(backend, team, conv, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
+}
+
+void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
+  if (conv.outputs && (gradients.dz || gradients.dbias)) BackThroughActivation(backend, team, conv, gradients);
+  const Pointer dz = gradients.dz ? gradients.dz : gradients.dy;
+  if (gradients.dx) Convolve(backend, team, conv, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
+  const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
+  if (!gradients.dkernel || weights == 0) return;
+  const Sweep sweep = ForwardSweep(conv);
+  ChooseMethod(conv, sweep, {conv.x, dz}).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
+}
+
+double ConvWork(const Conv& conv) {
+  double taps = conv.geometry.places();
+  for (const Axis& axis : conv.geometry.axes) taps /= std::min(axis.input_dilation, std::max<Index>(axis.window, 1));
+  // A lane of the window kernels takes about as long as eight of a tile's.
+  if (conv.inputs == 1 && conv.outputs == 1) return 8 * (taps + 4) * conv.groups * conv.geometry.outputs();
+  return conv.groups * ProductWork(conv.geometry.outputs(), conv.outputs, taps * conv.inputs);
+}
+
+}  // namespace jax_xsmm

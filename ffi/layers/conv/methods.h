@@ -1,0 +1,52 @@
+// The ways to convolve. Each has two passes, since the data gradient is a convolution too.
+#pragma once
+
+#include "gemm/epilogue.h"
+#include "gemm/gradient_sums.h"
+#include "layers/conv/conv.h"
+
+namespace jax_xsmm {
+
+// Where finished sums go.
+struct ConvOutput {
+  Pointer y;
+  Index channels;
+  Activation activation = Activation::kNone;
+  const float* bias = nullptr;
+  Pointer kept = {};
+
+  // Rows of y from this pixel on, `step` pixels apart.
+  Matrix At(Index pixel, Index step = 1) const { return {y + pixel * channels, step * channels}; }
+  // The block's rows are those of At(pixel, step), and its columns count from `channel`.
+  void Activate(const Backend& backend, SumBlock block, Index pixel, Index step = 1, Index channel = 0) const;
+  // Activates, and then writes to y unless the sums are there.
+  void Finish(const Backend& backend, SumBlock block, Index pixel, Index step = 1, Index channel = 0) const;
+};
+
+// A convolution with no epilogue, of either direction.
+struct Sweep {
+  Geometry geometry;
+  Index groups, inputs, outputs;
+  Type compute;
+  Pointer x, kernel;
+  Index place_stride, group_stride, input_stride, output_stride;  // Of the kernel.
+
+  // One group's matrix at one place of the window, as a right operand.
+  Operand KernelAt(Index place, Index group) const {
+    return {kernel + place * place_stride + group * group_stride, output_stride, input_stride};
+  }
+};
+
+struct Method {
+  void (*convolve)(const Backend&, Team&, const Sweep&, const ConvOutput&);
+  // dkernel is [places, inputs, groups * outputs], and dz is like the outputs.
+  void (*kernel_gradient)(const Backend&, Team&, const Sweep&, Pointer dz, Pointer dkernel);
+};
+
+extern const Method kByPatches;  // Any convolution, as products with the pixels that a block of outputs reads.
+extern const Method kDepthwise;  // One input and one output in each group.
+extern const Method kWinograd;   // Where WinogradPays, on float32 arrays.
+
+bool WinogradPays(const Sweep& sweep);
+
+}  // namespace jax_xsmm

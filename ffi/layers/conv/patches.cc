@@ -1,0 +1,234 @@
+// A block of outputs at a time: the pixels that they read are gathered into rows, in cache, for one long product.
+// That takes in the padding, the rounding, and lines of any length.
+#include <algorithm>
+#include <cstring>
+
+#include "gemm/blocking.h"
+#include "gemm/weights.h"
+#include "layers/conv/methods.h"
+
+namespace jax_xsmm {
+namespace {
+
+// The depth of a phase's product is runs of taps that are neighbours both in the image and in the kernel.
+class Patches {
+ public:
+  Patches(const Backend& backend, const Sweep& sweep, const WindowPhase& phase)
+      : backend_(backend),
+        sweep_(sweep),
+        phase_(phase),
+        format_(Weights::FormatFor(backend, sweep.compute, kPanel)),
+        type_(format_ == Format::kBf16Pairs ? Type::kBf16 : Type::kF32),
+        run_taps_(JoinsTaps() ? std::max<Index>(phase.width.taps, 1) : 1),
+        run_(run_taps_ * sweep.inputs),
+        padded_run_(RoundUp(run_, ElementsPerWord(format_))),
+        runs_(phase.taps() / run_taps_) {}
+
+  Format format() const { return format_; }
+  Type type() const { return type_; }
+  Index depth() const { return runs_ * padded_run_; }
+  // Of gathered rows of this many elements, with room for what packing spills.
+  Index Stride(Index elements) const {
+    return PaddedStride(CeilDiv(elements, ElementsPerWord(format_)) + kPanel - 1) * ElementsPerWord(format_);
+  }
+  // How many pixels stay in cache, or at least pay for a pass over the weights.
+  Index BlockPixels(Index least) const {
+    const Index bytes = Stride(depth()) * SizeOf(type_) + sweep_.outputs * kWordBytes;
+    return std::clamp<Index>(L2Bytes() / 3 / bytes, least, 1024);
+  }
+
+  // Calls body(first column of the patches, first place in the window, rows of the kernel).
+  void ForEachRun(FunctionRef<void(Index, Index, Index)> body) const {
+    const Index per_line = phase_.width.taps / run_taps_;
+    for (Index run = 0; run < runs_; ++run) {
+      const Index line = run / per_line;
+      body(run * padded_run_, phase_.Place(line / phase_.height.taps, line % phase_.height.taps, run % per_line), run_);
+    }
+  }
+  // Whether the runs are all of the kernel's rows, in order and with nothing between them.
+  bool IsWholeKernel() const { return phase_.taps() == sweep_.geometry.places() && run_ == padded_run_; }
+
+  // The rows of some pixels. A pointwise layer's may be x's own.
+  Matrix Gather(Index group, Index first, Index end, Pointer buffer) const {
+    const Index channels = sweep_.groups * sweep_.inputs;
+    const Pointer x = sweep_.x + group * sweep_.inputs;
+    if (IsInPlace()) return {x + first * channels, channels};
+    const Matrix rows{buffer, Stride(depth())};
+    if (depth())
+      phase_.ForEachLine(first, end, [&](const Line& line) { GatherLine(x, line, rows.From(line.done, 0)); });
+    return rows;
+  }
+  bool IsInPlace() const {
+    return phase_.IsPointwise() && run_ == padded_run_ && sweep_.x.type == type_ && format_ != Format::kRoundedF32;
+  }
+
+ private:
+  bool JoinsTaps() const {
+    return sweep_.groups == 1 && phase_.width.tap_stride == 1 && phase_.width.place_step == 1 &&
+           sweep_.place_stride == sweep_.inputs * sweep_.input_stride;
+  }
+
+  // Runs are written in order, as each spills zeros into the next.
+  void GatherLine(Pointer x, const Line& line, Matrix rows) const {
+    const Comb& width = phase_.width;
+    const Comb::Segment &deep = phase_.depth.SegmentOf(line.depth), &high = phase_.height.SegmentOf(line.height);
+    const Index channels = sweep_.groups * sweep_.inputs, row_bytes = rows.stride * SizeOf(type_);
+    const Comb::Segment* wide = &width.SegmentOf(line.first);
+    for (Line part = line; part.first < line.first + line.count; part.first += part.count, ++wide) {
+      part.count = std::min(wide->end, line.first + line.count) - part.first;
+      Pointer to = rows.Row(part.first - line.first);
+      for (Index d = 0; d < phase_.depth.taps; ++d) {
+        for (Index h = 0; h < phase_.height.taps; ++h) {
+          const bool inside = d >= deep.first_tap && d < deep.end_tap && h >= high.first_tap && h < high.end_tap;
+          for (Index w = 0; w < width.taps; w += run_taps_, to = to + padded_run_) {
+            const Index first = std::max(w, wide->first_tap);
+            const Index taps = inside ? std::min(w + run_taps_, wide->end_tap) - first : 0;
+            for (Index row = 0; row < part.count && taps < run_taps_; ++row) {
+              std::memset(to.as<char>() + row * row_bytes, 0, padded_run_ * SizeOf(type_));
+            }
+            if (taps <= 0) continue;
+            backend_.pack({x + phase_.Input(part, d, h, first) * channels, part.count, taps * sweep_.inputs,
+                           width.stride * channels, 1, format_, false, (to + (first - w) * sweep_.inputs).as<char>(),
+                           row_bytes});
+          }
+        }
+      }
+    }
+  }
+
+  const Backend& backend_;
+  const Sweep& sweep_;
+  const WindowPhase& phase_;
+  const Format format_;
+  const Type type_;
+  const Index run_taps_, run_, padded_run_, runs_;
+};
+
+// The kernel's rows for a phase, as panels for each group.
+class PhaseWeights {
+ public:
+  PhaseWeights(const Backend& backend, Team& team, const Sweep& sweep, const Patches& patches)
+      : per_word_(ElementsPerWord(patches.format())),
+        panel_stride_((patches.depth() / per_word_ | 1) * kPanel * per_word_),
+        panels_(CeilDiv(sweep.outputs, kPanel)),
+        buffer_(sweep.groups * panels_ * panel_stride_, patches.type()) {
+    constexpr Index kColumns = 4 * kPanel;
+    const Index pieces = CeilDiv(sweep.outputs, kColumns);
+    team.For(sweep.groups * pieces, [&](Index task) {
+      const Index group = task / pieces, column = task % pieces * kColumns;
+      patches.ForEachRun([&](Index depth, Index place, Index count) {
+        const Operand from = sweep.KernelAt(place, group).From(column, 0);
+        backend.pack({from.data, std::min(kColumns, sweep.outputs - column), count, from.outer_stride,
+                      from.depth_stride, patches.format(), true, (*this)[group].From(column, depth).data.as<char>(),
+                      panel_stride_ * SizeOf(patches.type())});
+      });
+    });
+  }
+
+  Operand operator[](Index group) const {
+    return Operand::Panels(buffer_.pointer() + group * panels_ * panel_stride_, panel_stride_);
+  }
+
+ private:
+  const Index per_word_, panel_stride_, panels_;
+  const Scratch buffer_;
+};
+
+void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase,
+                   const ConvOutput& output) {
+  const Patches patches(backend, sweep, phase);
+  const PhaseWeights weights(backend, team, sweep, patches);
+  const Index block = EvenPiece(phase.pixels(), patches.BlockPixels(96)), columns = sweep.outputs;
+  team.Split(CeilDiv(phase.pixels(), block), [&](Index index, Team& share) {
+    const Index first = index * block, end = std::min(phase.pixels(), first + block);
+    const Scratch rows(!patches.IsInPlace() * block * patches.Stride(patches.depth()), patches.type());
+    const Scratch buffer(!phase.IsWhole() * block * columns);
+    for (Index group = 0; group < sweep.groups; ++group) {
+      const Index channel = group * columns;
+      const auto activate = [&](SumBlock& sums) { output.Activate(backend, sums, first, 1, channel); };
+      Gemm gemm{.rows = end - first,
+                .columns = columns,
+                .depth = patches.depth(),
+                .compute = patches.type(),
+                .a = Operand::ByRows(patches.Gather(group, first, end, rows.pointer())),
+                .b = weights[group],
+                .out = {buffer.pointer(), columns}};
+      if (phase.IsWhole()) gemm.out = output.At(first).From(0, channel), gemm.epilogue = activate;
+      Multiply(backend, share, gemm);
+      if (phase.IsWhole()) continue;
+      phase.ForEachLine(first, end, [&](const Line& line) {
+        output.Finish(backend, {gemm.out.From(line.done, 0), 0, 0, line.count, columns}, phase.Output(line),
+                      phase.width.output_step, channel);
+      });
+    }
+  });
+}
+
+void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
+  WindowPhases(sweep.geometry).ForEach([&](const WindowPhase& phase) {
+    ConvolvePhase(backend, team, sweep, phase, output);
+  });
+}
+
+// Adds one part's share of a phase's pixels to its sums.
+void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, Pointer dz,
+                      Index part, Index parts, Matrix sums) {
+  const Patches patches(backend, sweep, phase);
+  const Index begin = phase.pixels() * part / parts, end = phase.pixels() * (part + 1) / parts;
+  if (begin == end || patches.depth() == 0) return;
+  const Index block = EvenPiece(end - begin, team.size() > 1 ? 512 : std::min<Index>(patches.BlockPixels(128), 256));
+  const Index channels = sweep.groups * sweep.outputs, stride = patches.Stride(patches.depth());
+  const Index dz_stride = patches.Stride(sweep.outputs);
+  const Scratch rows(!patches.IsInPlace() * block * stride, patches.type()),
+      gradients(block * dz_stride, patches.type());
+  for (Index first = begin; first < end; first += block) {
+    const Index count = std::min(block, end - first), piece = CeilDiv(count, team.size());
+    for (Index group = 0; group < sweep.groups; ++group) {
+      team.For(CeilDiv(count, piece), [&](Index index) {
+        const Index done = index * piece, stop = first + std::min(count, done + piece);
+        patches.Gather(group, first + done, stop, rows.pointer() + done * stride);
+        phase.ForEachLine(first + done, stop, [&](const Line& line) {
+          backend.pack({dz + phase.Output(line) * channels + group * sweep.outputs, line.count, sweep.outputs,
+                        phase.width.output_step * channels, 1, patches.format(), false,
+                        (gradients.pointer() + (done + line.done) * dz_stride).as<char>(),
+                        dz_stride * SizeOf(patches.type())});
+        });
+      });
+      const Matrix x = patches.Gather(group, first, first, rows.pointer());
+      const auto add = [&](Index column, Index place, Index weights) {
+        Multiply(backend, team,
+                 {.rows = weights,
+                  .columns = sweep.outputs,
+                  .depth = count,
+                  .compute = patches.type(),
+                  .a = Operand::ByColumns(x.From(0, column)),
+                  .b = Operand::ByColumns({gradients.pointer(), dz_stride}),
+                  .out = sums.From(place * sweep.inputs, group * sweep.outputs),
+                  .start = Start::kAdd});
+      };
+      patches.IsWholeKernel() ? add(0, 0, patches.depth()) : patches.ForEachRun(add);
+    }
+  }
+}
+
+// Each thread sums a gradient of its own while that fits its cache. Larger ones are shared out by the products.
+void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
+  const Index rows = sweep.geometry.places() * sweep.inputs, columns = sweep.groups * sweep.outputs;
+  const bool small = rows * columns * kWordBytes <= L2Bytes();
+  const Index parts = small ? std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()) : 1;
+  const GradientSum total(dkernel, rows, columns, parts);
+  const WindowPhases phases(sweep.geometry);
+  team.Split(parts, [&](Index part, Team& share) {
+    total.Zero(part);
+    phases.ForEach([&](const WindowPhase& phase) {
+      AddPhaseGradient(backend, share, sweep, phase, dz, part, parts, total.Part(part));
+    });
+  });
+  total.Finish(backend, team);
+}
+
+}  // namespace
+
+constinit const Method kByPatches = {Convolve, KernelGradient};
+
+}  // namespace jax_xsmm

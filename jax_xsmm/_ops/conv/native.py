@@ -1,0 +1,153 @@
+"""The layer as an operation: one native call each way."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
+from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
+from jax_xsmm._core.native_call import NativeCall, Spec, Specs
+from jax_xsmm._core.operation import Names, Operand, Role, zeros_among
+from jax_xsmm._core.passes import apply
+from jax_xsmm._core.public import public_function
+from jax_xsmm._ops.conv import equations, spec
+from jax_xsmm._ops.product.bases import Bilinear, FusedLayer
+from jax_xsmm._ops.product.equations import rounded
+from jax_xsmm._ops.windows.native import slide
+
+# XLA's convolutions are calls too, and inside a loop their gradients are very slow at any size.
+_LEAST_WORK = 0
+# With fewer outputs than this for each channel, products are too narrow, and it pays to repeat the channels instead.
+_LEAST_MULTIPLIER = 16
+
+
+def _work(filter: spec.Filter, batch: int) -> float:
+    taps = filter.geometry.volume("window") * filter.inputs / filter.groups / filter.geometry.volume("input_dilation")
+    return batch * filter.geometry.volume("outputs") * (taps + 4) * filter.outputs
+
+
+def _slide(call: NativeCall, which: str, filter: spec.Filter, operands: Arrays, results: Specs, **codes: int) -> Arrays:
+    options = {"feature_groups": filter.groups, "exact": int(filter.exact)}
+    return slide(call, f"conv_{which}", filter.geometry, operands, results, **options, **codes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Bilinear):
+    """A bare convolution, or one of its gradients."""
+
+    PRODUCT = jax.lax.conv_general_dilated_p
+
+    filter: spec.Filter
+    least_work: float = dataclasses.field(default=_LEAST_WORK, kw_only=True, repr=False)
+
+    @property
+    def name(self) -> str:
+        return "convolution"
+
+    def _batch(self, operands: Specs | Arrays) -> int:
+        return operands["y" if self.result == "x" else "x"].shape[0]
+
+    def shapes(self, operands: Specs) -> Specs:
+        return {self.result: Spec(self.filter.shapes(self._batch(operands))[self.result], self.out_dtype)}
+
+    def work(self, operands: Specs) -> float:
+        return _work(self.filter, self._batch(operands))
+
+    def equations(self, operands: Arrays, outputs: Names) -> Arrays:
+        def convolve(factors: Arrays) -> jax.Array:
+            return equations.convolve(self.filter, factors["x"], factors["kernel"], self.compute)
+
+        if self.result == "y":
+            return {"y": convolve(operands).astype(self.out_dtype)}
+        point = zeros_among(Spec(self.filter.shapes(self._batch(operands))[self.result], FLOAT32), operands)
+        _, pull = jax.vjp(lambda factor: convolve(operands | {self.result: factor}), point)
+        return {self.result: pull(rounded(operands["y"], self.compute))[0].astype(self.out_dtype)}
+
+    def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        which, given, results = self.as_layer_pass(operands, outputs)
+        codes = {"activation": 0, "compute": NATIVE_FLOATS.index(self.compute)}
+        (array,) = _slide(call, which, self.filter, given, results, **codes).values()
+        return {self.result: array}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(FusedLayer):
+    PRODUCT = jax.lax.conv_general_dilated_p
+
+    filter: spec.Filter
+    least_work: float = dataclasses.field(default=_LEAST_WORK, kw_only=True, repr=False)
+
+    @property
+    def name(self) -> str:
+        return "conv"
+
+    def declare(self) -> list[Operand]:
+        return [
+            Operand("x", Role.INPUT, row_axis=0),
+            Operand("kernel", Role.INPUT),
+            Operand("bias", Role.INPUT),
+            Operand("y", Role.RESULT, row_axis=0),
+            Operand("kept", Role.SAVED, row_axis=0),
+            Operand("z", Role.INTERNAL, row_axis=0),  # The activation's input, whose gradient both products read.
+        ]
+
+    def shapes(self, operands: Specs) -> Specs:
+        shape = self.filter.shapes(operands["x"].shape[0])["y"]
+        return {"y": Spec(shape, self.out_dtype), "kept": Spec(shape, FLOAT32)}
+
+    def work(self, operands: Specs) -> float:
+        return _work(self.filter, operands["x"].shape[0])
+
+    @property
+    def _bare(self) -> Convolution:
+        return Convolution("y", self.compute, self.filter)
+
+    def _sums(self, operands: Arrays) -> jax.Array:
+        return self._bare(**operands)
+
+    def _push_sums(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
+        factors = only(moving, *self.factors())
+        return self._bare.tangents(kept, factors, ("y",))["y"] if factors else None
+
+    def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        bias = {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
+        return _slide(call, "forward", self.filter, operands | bias, outputs, **self._attributes)
+
+    def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
+        operands, results = only(arrays, "dy"), only(wanted, "dx", "dkernel")
+        if self.activation:
+            operands["kept"] = arrays[self._kept]
+            results |= {"dz": Spec(call.shape(arrays["dy"]), self.compute)} if results else {}
+        if "dbias" in wanted:
+            results["dbias"] = Spec((self.filter.outputs,), FLOAT32)
+        if "dkernel" in wanted:
+            operands["x"] = arrays["x"]
+        if "dx" in wanted:
+            operands["kernel"] = arrays["kernel"]
+        gradients = _slide(call, "backward", self.filter, operands, results, **self._attributes)
+        return {name: gradients[name].astype(dtype) for name, (_, dtype) in wanted.items()}
+
+
+def one_input_each(x: jax.Array, filter: spec.Filter) -> tuple[jax.Array, spec.Filter]:
+    """A depthwise layer with a multiplier, as one without."""
+    if filter.groups == filter.inputs > 1 and filter.inputs < filter.outputs < _LEAST_MULTIPLIER * filter.inputs:
+        x = jnp.repeat(x, filter.outputs // filter.inputs, axis=-1)
+        return x, filter._replace(groups=filter.outputs, inputs=filter.outputs)
+    return x, filter
+
+
+def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
+    if reason := reason_to_fall_back(layer.compute, multiplies=False) or layer.filter.geometry.reason_to_fall_back:
+        return on_reference("conv", lambda operands: equations.evaluate(*operands), (x, layer), reason)
+    x, filter = one_input_each(native_operand(x, layer.compute), layer.filter)
+    results = apply(
+        Conv(layer.activation, layer.compute, native_result(layer.out_dtype), filter),
+        x=x,
+        kernel=native_operand(layer.kernel, layer.compute),
+        bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),
+    )
+    return cast(results["y"], layer.out_dtype)
+
+
+conv = public_function(spec.Functions(evaluate).conv)

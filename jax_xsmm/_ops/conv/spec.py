@@ -1,0 +1,113 @@
+"""The signature and the checks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_xsmm._core import activations, arguments
+from jax_xsmm._core.activations import Activation
+from jax_xsmm._core.arguments import Shape, static
+from jax_xsmm._core.fallback import is_algorithm
+from jax_xsmm._ops.windows.geometry import Geometry, Padding, Steps, checked_geometry, integers, over_images
+
+
+class Filter(NamedTuple):
+    """All of a convolution but its batch and its numbers."""
+
+    geometry: Geometry
+    groups: int
+    inputs: int  # Channels, over all groups.
+    outputs: int
+    exact: bool  # Whether the products must be summed directly.
+
+    def shapes(self, batch: int) -> dict[str, Shape]:
+        return {
+            "x": (batch, *self.geometry.each("size"), self.inputs),
+            "kernel": (*self.geometry.each("window"), self.inputs // self.groups, self.outputs),
+            "y": (batch, *self.geometry.each("outputs"), self.outputs),
+        }
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    kernel: jax.Array
+    bias: jax.Array | None
+    filter: Filter = static()
+    activation: str | None = static()
+    compute: np.dtype = static()
+    out_dtype: np.dtype = static()
+
+
+def is_exact(precision: Any) -> bool:
+    if is_algorithm(precision):
+        raise ValueError(f"precision must be None or a jax.lax.Precision, got the algorithm {precision!r}")
+    given = jax.config.jax_default_matmul_precision if precision is None else precision
+    return is_algorithm(given) or jax.lax.Precision.HIGHEST in map(jax.lax.Precision, jax.tree.leaves(given))
+
+
+@dataclasses.dataclass(frozen=True)
+class Functions:
+    """What is public, over the native form or over the equations. That takes images with one batch axis."""
+
+    evaluate: Callable[[jax.Array, Layer], jax.Array]
+
+    def conv(
+        self,
+        x: ArrayLike,
+        kernel: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        strides: Steps = 1,
+        padding: Padding = "SAME",
+        dilation: Steps = 1,
+        input_dilation: Steps = 1,
+        groups: int = 1,
+        activation: Activation = None,
+        precision: jax.lax.PrecisionLike = None,
+        dtype: DTypeLike | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> jax.Array:
+        """`activation(convolution + bias)`, as `lax.conv_general_dilated` has it with channels last.
+
+        Args:
+            x: `[..., *space, C]`, with one, two or three spatial axes.
+            kernel: `[*window, C / groups, K]`.
+            bias: `[K]`, added in float32.
+            strides: An integer, or one for each spatial axis. So are the two dilations.
+            padding: "SAME", "SAME_LOWER", "VALID", an integer, or an integer or `(low, high)` for each axis. Negative
+                numbers crop.
+            dilation: The distance between the window's taps.
+            input_dilation: The distance that the pixels of `x` are spread to, which makes it a transposed convolution.
+                It needs padding in numbers.
+            groups: Each of this many runs of output channels reads its own run of input channels.
+            activation: As for `dense`.
+            precision: `Precision.HIGHEST` rules out Winograd's algorithm, which float32 may otherwise use.
+            dtype: The type that `x` and `kernel` are rounded to; by default their promotion. Sums are float32.
+            out_dtype: The result's type; by default `dtype`.
+
+        Returns:
+            `[..., *space', K]`.
+        """
+        x, kernel = arguments.array("x", x), arguments.array("kernel", kernel)
+        if not 3 <= kernel.ndim <= 5:
+            raise ValueError(f"kernel must have shape [*window, C / groups, K] with 3 to 5 axes, got {kernel.shape}")
+        geometry = checked_geometry(x, kernel.shape[:-2], strides, padding, dilation, input_dilation)
+        (groups,), (inputs, outputs) = integers("groups", groups, 1), kernel.shape[-2:]
+        if outputs % groups:
+            raise ValueError(f"groups must divide the {outputs} outputs of kernel {kernel.shape}, got {groups}")
+        if x.shape[-1] != groups * inputs:
+            raise ValueError(
+                f"x must have {groups * inputs} channels to match kernel {kernel.shape} and groups={groups}, "
+                f"got shape {x.shape}"
+            )
+        bias = arguments.optional("bias", bias, (outputs,))
+        compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel)
+        arguments.require_real(compute, bias=bias)
+        filter = Filter(geometry, groups, x.shape[-1], outputs, is_exact(precision))
+        layer = Layer(kernel, bias, filter, activations.name_of(activation), compute, out_dtype)
+        return over_images(self.evaluate, x, len(geometry), layer)

@@ -1,0 +1,1 @@
+"""Windows that slide over images, as convolutions and pools have them."""

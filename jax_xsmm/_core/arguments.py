@@ -74,7 +74,8 @@ def counts(name: str, value: ArrayLike, shape: Shape | None = None) -> jax.Array
         return saturated_int32(result)
     if not jnp.issubdtype(result.dtype, jnp.floating):
         raise TypeError(f"{name} must be integers, or whole numbers in a float type; got {result.dtype}")
-    if not isinstance(value, jax.core.Tracer) and not (np.ceil(value) == np.asarray(value)).all():
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    if not traced and not (np.ceil(value) == np.asarray(value)).all():
         raise ValueError(f"{name} must be whole numbers, got {value}")
     return jnp.ceil(jax.lax.stop_gradient(result)).astype(np.int32)
 

@@ -96,3 +96,52 @@ def test_compressing_a_constant_inside_jit_says_what_to_do():
     kernel = jnp.ones((2, 2), jnp.bfloat16)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: jx.dense(x, jx.compress(kernel)))(REAL)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_resets_and_lengths_may_be_any_numbers(library, dtype):
+    arrays = normal(0, 3, 4, 2), normal(1, 2, 3), normal(2, 3, 3)
+    resets, lengths = np.array([[0, 1, 0, 0], [0, 0, -2, 0], [1, 0, 0, 3]]), np.array([4, 3, 0])
+    expected = library.rnn(*arrays, resets=resets != 0, lengths=lengths)
+
+    def layer(resets, lengths):
+        return library.rnn(*arrays, resets=resets, lengths=lengths)
+
+    for function in layer, jax.jit(layer), jax.jit(lambda resets, lengths: layer(resets, list(lengths))):
+        assert_close(function(resets.astype(dtype), lengths.astype(dtype)), expected, 1e-6)
+
+
+def test_float_resets_and_lengths_have_no_gradient():
+    def loss(flags, x):
+        return jx.rnn(x, None, normal(0, 3, 3), resets=flags[0], lengths=flags[1])[0].sum()
+
+    flags = jnp.eye(2, 4), jnp.array([4.0, 2.0])
+    assert_close(jax.jit(jax.grad(loss, (0, 1)))(flags, normal(1, 2, 4, 3))[0], jax.tree.map(np.zeros_like, flags), 0)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("setting", "x", "kernel"), [(jax.debug_nans, np.inf, 0), (jax.debug_infs, 1e30, 1e30)], ids=["nan", "inf"]
+)
+def test_debugging_finds_what_the_layer_itself_makes(wrap, setting, x, kernel):
+    operands = np.float32([[x]]), np.float32([[kernel]])
+    with setting(), pytest.raises(FloatingPointError):
+        jax.block_until_ready(wrap(jx.dense)(*operands))
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [("dense", [(4, 3), (3, 3)]), ("gru", [(2, 4, 3), (3, 9), (3, 9)]), ("brgemm", [(2, 4, 3), (2, 3, 3)])],
+)
+def test_a_default_algorithm_reaches_every_product_and_a_plain_precision_changes_nothing(name, shapes):
+    operands = [normal(0, *shape) for shape in shapes]
+    step = jax.jit(jax.grad(lambda operands: jnp.sin(jax.tree.leaves(getattr(jx, name)(*operands))[0]).sum()))
+    with jax.default_matmul_precision("bfloat16"):
+        assert "jax_xsmm_" in step.lower(operands).as_text()
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        products = [line for line in step.lower(operands).as_text().splitlines() if "stablehlo.dot_general" in line]
+        (entry,) = jx.explain(getattr(jx, name), *operands)
+    assert products and all("lhs_precision_type = bf16" in product for product in products)
+    assert not entry.native and "BF16_BF16_F32" in entry.reason

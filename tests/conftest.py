@@ -23,6 +23,7 @@ import pytest  # noqa: E402
 
 import jax_xsmm as jx  # noqa: E402
 from jax_xsmm import _extension  # noqa: E402
+from jax_xsmm._core.machine import always_native  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and JAX's caches keep most of them.
@@ -50,6 +51,13 @@ def pytest_collection_finish():
 @pytest.fixture
 def kernels():
     """Fails the test unless a kernel runs in it. Tests in ops/ and contracts/ are held to that without asking."""
+
+
+@pytest.fixture
+def by_size():
+    """Leaves small calls to XLA, as users have it."""
+    with always_native(False):
+        yield
 
 
 @pytest.fixture(params=jx.cpu_info().available)

@@ -92,10 +92,7 @@ def test_shard_map_that_leaves_an_explicit_axis(case):
     assert_close(actual, expected, TOLERANCE)
 
 
-def test_vmap_over_a_mesh_axis_around_shard_map(case, request):
-    if case.entry.function.__name__ == "batch_statistics":
-        reason = "merge_statistics stacks a mapped part on an unmapped one, which jnp.stack refuses here"
-        request.applymarker(pytest.mark.xfail(raises=ValueError, reason=reason))
+def test_vmap_over_a_mesh_axis_around_shard_map(case):
     operands = case.entry.operands(rows=8)
     operands[0] = four_of(operands[0])
     expected = jax.jit(gradients(over_data(in_halves(case), operands)))(operands)

@@ -40,6 +40,11 @@ def targets(compiled):
     return re.findall(r'custom_call_target="jax_xsmm_(\w+)"', compiled.as_text())
 
 
+def buffers(text):
+    """The names of all operands and results of the native calls in a program's text."""
+    return {name for names in re.findall(r'(?:operands|results) = \\?"([\w,]+)', text) for name in names.split(",")}
+
+
 def run_native(function, *args):
     """Jits and runs `function`, and fails unless the compiled program calls a kernel."""
     compiled = jax.jit(function).lower(*args).compile()

@@ -27,9 +27,9 @@ def moments(batch: Batch) -> tuple[Statistics, jax.Array]:
     estimate = jax.lax.stop_gradient(_average(batch, x, count))
     offset = _average(batch, x - batch.spread(estimate), count)
     centred = batch.counted(x - batch.spread(estimate) - batch.spread(offset))
-    var, scaled_var = (
-        _average(batch, squared_magnitude(one), count) for one in (centred, centred / large_unit(x.dtype))
-    )
+    # XLA would move a constant factor to where it makes the gradient underflow.
+    scaled = centred * jax.lax.optimization_barrier(jnp.asarray(1 / large_unit(x.dtype), x.dtype))
+    var, scaled_var = (_average(batch, squared_magnitude(one), count) for one in (centred, scaled))
     return Statistics(estimate + offset, var, count), scaled_var
 
 

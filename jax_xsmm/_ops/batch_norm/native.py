@@ -178,8 +178,7 @@ class BatchNorm(Operation):
         else:
             sums = {name: jnp.zeros(call.groups + shape, dtype) for name, (shape, dtype) in specs.items()}
         inverse, multiplier = self._inverse(arrays), operands["multiplier"]
-        # Where the variance has overflowed, its gradient would underflow.
-        unit = jnp.where(self.measures & (arrays["var"] == jnp.inf), 1 / large_unit(FLOAT32), jnp.ones_like(inverse))
+        unit = jnp.minimum(inverse, 1) if self.measures else 1  # The gradient of a huge variance would underflow.
         dscale = sums["weighted"] * inverse
         dmean, dvar = -sums["plain"] * multiplier, -0.5 * dscale * (multiplier * (inverse / unit))
         gradients = {"dscale": dscale, "dbias": sums["plain"], "dmean": dmean, "dvar": dvar}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.arguments import FLOAT32, Shape, array, optional
-from jax_xsmm._core.sharding import on_auto_axes, spec_of, vary_together
+from jax_xsmm._core.sharding import on_auto_axes, spec_of
 
 
 class Statistics(NamedTuple):
@@ -40,13 +40,23 @@ def large_unit(dtype: np.dtype) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 + 1)
 
 
+@jax.custom_jvp
+def _rsqrt(values: jax.Array) -> jax.Array:
+    return jax.lax.rsqrt(values)
+
+
+# JAX's own rule takes the power -1.5, which underflows from 1e25 on.
+_rsqrt.defjvps(lambda tangent, inverse, values: -0.5 * inverse * (tangent / values))
+
+
 def inverse_deviation(var: jax.Array, scaled_var: jax.Array | None, epsilon: float) -> jax.Array:
-    """`rsqrt(var + epsilon)`. Where `var` has overflowed, the variance in `large_unit`s may stand in."""
+    """`rsqrt(var + epsilon)`. Where `var` or its gradient nears the limits, the variance in `large_unit`s may stand in."""
     if scaled_var is None:
-        return jax.lax.rsqrt(var + epsilon)
-    overflowed = var == jnp.inf
-    inverse = jax.lax.rsqrt(jnp.where(overflowed, scaled_var, var + epsilon))
-    return jnp.where(overflowed, inverse / large_unit(var.dtype), inverse)
+        return _rsqrt(var + epsilon)
+    unit = large_unit(var.dtype)
+    huge = var > unit
+    inverse = _rsqrt(jnp.where(huge, scaled_var + epsilon / unit / unit, var + epsilon))
+    return jnp.where(huge, inverse / unit, inverse)
 
 
 def _merge(parts: Statistics, total: Callable[[jax.Array], jax.Array]) -> Statistics:
@@ -92,7 +102,8 @@ def merge_statistics(parts: Sequence[Statistics]) -> Statistics:
         raise ValueError("parts must hold at least one Statistics")
 
     def stack(*leaves: jax.Array) -> jax.Array:
-        return jnp.stack(vary_together(leaves)).astype(jnp.result_type(FLOAT32, *leaves))
+        # Unlike this, `stack` refuses a mapped and an unmapped part under `spmd_axis_name`.
+        return jnp.concatenate([leaf[None] for leaf in leaves]).astype(jnp.result_type(FLOAT32, *leaves))
 
     spec = jax.P(*spec_of(checked[0].mean))
     return on_auto_axes(lambda parts: merge_stacked(jax.tree.map(stack, *parts)), checked, spec)

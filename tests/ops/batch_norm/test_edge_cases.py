@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ops.batch_norm.oracle import ACTIVATIONS, MODES, Case, assert_agrees, check, forward, prepare
-from support import assert_close, normal, run_native, wide
+from support import assert_close, normal, on_mesh, run_native, wide, without_kernels
 
 import jax_xsmm as jx
+from jax_xsmm._core.machine import always_native
 
 batch_norm = jax.jit(jx.batch_norm, static_argnames=("activation", "axis"))
 batch_statistics = jax.jit(jx.batch_statistics, static_argnames="axis")
@@ -21,6 +22,48 @@ def test_large_values_close_together(backend):
     y, statistics = batch_norm(np.float32([[10000], [10001], [10002]]))
     np.testing.assert_allclose(y[:, 0], [-1.2247, 0, 1.2247], atol=1e-4)
     assert_close(statistics, jx.Statistics(np.array([10001]), np.array([2 / 3]), np.array([3])), 1e-7)
+
+
+def huge(size):
+    """A channel whose variance is huge beside an ordinary one, and the results and gradients of `with_gradients`."""
+    units = np.array([size, 1])
+    x, scale, dy = wide((np.array([[1, 2], [-1, 0], [0.5, -1], [-3, 4]]), normal(0, 2), normal(1, 4, 2)))
+    normalized = (x - x.mean(0)) / x.std(0)
+    dx = (dy - dy.mean(0) - normalized * (dy * normalized).mean(0)) * scale / x.std(0)
+    operands = tuple(np.float32(array) for array in (x * units, scale, dy))
+    return operands, units, (normalized * scale, dx, (dy * normalized).sum(0), normalized * scale)
+
+
+@functools.cache
+def with_gradients(library):
+    def run(x, scale, dy):
+        layer = lambda x, scale: library.batch_norm(x, scale, epsilon=0)[0]  # noqa: E731
+        y, pullback = jax.vjp(layer, x, scale)
+        return y, *pullback(dy), jax.jvp(layer, (x, scale), (x, scale))[1]
+
+    return jax.jit(run)
+
+
+def check_huge(library, size, place=jnp.asarray):
+    (x, scale, dy), units, expected = huge(size)
+    y, dx, dscale, pushed = wide(with_gradients(library)(place(x), scale, place(dy)))
+    assert_close((y, dx * units, dscale, pushed), expected, 1e-5)
+
+
+@pytest.mark.parametrize("size", [1e18, 1e20, 1e30])
+def test_a_huge_variance(backend, size):
+    assert_close(batch_norm(np.float32([[size], [-size]]))[0], np.array([[1], [-1]]), 1e-6)
+    check_huge(jx, size)
+
+
+@pytest.mark.parametrize("size", [1e18, 1e20, 1e30])
+@pytest.mark.parametrize("way", [without_kernels("small"), without_kernels("reference"), "sharded"])
+def test_a_huge_variance_off_the_plain_path(way, size):
+    if way == "sharded":
+        with on_mesh(jax.sharding.AxisType.Auto):
+            return check_huge(jx, size, lambda array: jax.device_put(array, jax.P(("a", "b"))))
+    with always_native(False):
+        check_huge(jx if way == "small" else jx.reference, size)
 
 
 def test_the_mean_of_bfloat16_stays_in_float32(backend):

@@ -41,11 +41,13 @@ def on_shards(
 ) -> Results:
     """Calls `function` on each device's share of the operands, some of which must be on an Explicit mesh."""
     mesh = _explicit_mesh(operands)
+    # An axis that an outer `vmap` maps over must not be named. To name none is to take all the others.
+    axes = set() if mesh.explicit_axes == mesh.axis_names else set(jax.tree.leaves(list(map(tuple, in_specs))))
 
     def sharded(*operands: Any) -> Results:
         with jax.sharding.use_abstract_mesh(mesh):
             shares = [None if one is None else jax.sharding.reshard(one, own) for one, own in zip(operands, in_specs)]
-            return jax.shard_map(function, out_specs=spec, axis_names=set(mesh.explicit_axes))(*shares)
+            return jax.shard_map(function, out_specs=spec, axis_names=axes)(*shares)
 
     return jax.jit(sharded)(*operands)
 

@@ -291,6 +291,100 @@ def test_any_other_sharding_gives_the_right_answer(name, specs, kind):
     assert_close(actual, expected, TOLERANCE)
 
 
+def block(operands, ops=jx):
+    """A transformer's feed-forward block."""
+    hidden = ops.dense(operands["x"], operands["up"], operands["bias"], activation="gelu")
+    return ops.dense(hidden, operands["down"], operands["shift"], activation="tanh")
+
+
+def tied_block(operands, ops=jx):
+    return block(operands | {"down": operands["down"].T}, ops)
+
+
+def mapped_block(operands, ops=jx):
+    return jax.vmap(lambda x: block(operands | {"x": x}, ops))(operands["x"])
+
+
+@functools.cache
+def block_on_one_device(function, shape):
+    down = normal(2, 512, 256, scale=0.05)
+    operands = {"x": normal(0, *shape, 256), "up": normal(1, 256, 512, scale=0.05), "bias": normal(3, 512)}
+    operands |= {"down": down.T if function is tied_block else down, "shift": normal(4, 256)}
+    return jax.device_get((operands, jax.jit(step(functools.partial(function, ops=jx.reference)))(operands)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "mesh", "function", "shape", "specs"),
+    [
+        (AxisType.Explicit, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P("a")}),
+        (AxisType.Explicit, (2, 2), block, (4,), {"x": P("a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")}),
+        (
+            AxisType.Explicit,
+            (2, 2),
+            mapped_block,
+            (2, 2),
+            {"x": P(None, "a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")},
+        ),
+        (AxisType.Explicit, (4,), tied_block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
+        (AxisType.Auto, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
+        (AxisType.Auto, (4,), mapped_block, (2, 2), {"up": P(None, "a"), "down": P(None, "a")}),
+        (AxisType.Auto, (4,), tied_block, (4,), {"up": P(None, "a"), "down": P("a")}),
+    ],
+    ids=["explicit", "explicit 2-D", "explicit mapped", "explicit tied", "auto", "auto mapped", "auto tied"],
+)
+def test_sharded_kernels_stay_put(kind, mesh, function, shape, specs):
+    operands, expected = block_on_one_device(function, shape)
+    specs = dict.fromkeys(operands, P()) | specs
+    actual, compiled = run_on(make_mesh(kind, *mesh), step(function), operands, specs)
+    assert_close(actual, expected, TOLERANCE)
+    moved = communication(compiled)
+    if kind is AxisType.Explicit:
+        assert moved.keys() == {"all-reduce"}
+    if specs["x"] == P():  # Else the kernels' gradients are summed.
+        assert sum(moved.values()) < operands["up"].size / 4
+
+
+@pytest.mark.parametrize("third", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "mixed"])
+def test_sharded_kernels_under_a_vmap_over_a_sharded_axis(third):
+    operands, expected = block_on_one_device(mapped_block, (2, 2))
+    mesh = jax.make_mesh((2, 2, 1), ("a", "b", "c"), (AxisType.Explicit, AxisType.Explicit, third))
+    specs = dict.fromkeys(operands, P()) | {"x": P("a"), "up": P(None, "b"), "down": P("b")}
+    assert_close(run_on(mesh, step(mapped_block), operands, specs)[0], expected, TOLERANCE)
+
+
+def test_sharded_kernels_inside_a_shard_map_over_another_axis():
+    operands, expected = block_on_one_device(block, (4,))
+    rows = dict.fromkeys(operands, P()) | {"x": P("a")}
+    layer = jax.shard_map(block, in_specs=(rows,), out_specs=P("a"), axis_names={"a"})
+    specs = rows | {"up": P(None, "b"), "down": P("b")}
+    assert_close(run_on(make_mesh(AxisType.Explicit, 2, 2), step(layer), operands, specs)[0], expected, TOLERANCE)
+
+
+def test_an_eager_call_follows_a_sharded_kernel_with_no_mesh_set():
+    operands, (expected, _) = block_on_one_device(block, (4,))
+    mesh, specs = make_mesh(AxisType.Explicit, 4), {"up": P(None, "a"), "down": P("a")}
+    operands = operands | {name: jax.device_put(operands[name], NamedSharding(mesh, specs[name])) for name in specs}
+    assert jx.dense(operands["x"], operands["up"]).sharding.spec == P(None, "a")
+    assert_close(block(operands), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["alone", "mapped"])
+@pytest.mark.parametrize("name", ["dense", "batch norm"])
+def test_a_batch_on_the_second_axis_of_an_explicit_mesh_stays_put(name, mapped):
+    function, operands, _ = on_one_device(name)
+    operands = operands | {"x": operands["x"].swapaxes(0, 1)}
+    if mapped:
+        operands["x"] = np.stack([operands["x"], -2 * operands["x"]])
+    layer = (
+        jax.vmap(call(function), ({name: 0 if name == "x" else None for name in operands},))
+        if mapped
+        else call(function)
+    )
+    actual, compiled = run_on(make_mesh(AxisType.Explicit, 2, 2), step(layer), operands, by_rows(operands, ("a", "b")))
+    assert_close(actual, run_native(step(layer), operands), TOLERANCE)
+    assert communication(compiled).keys() == {"all-reduce"}
+
+
 @every_operation
 @pytest.mark.parametrize(
     ("rows", "axes", "kind"),
@@ -352,6 +446,9 @@ def loss(kernel, x):
     y, _ = jx.rnn(y, kernel, kernel)
     y, _ = jx.gru(y, *[jax.numpy.tile(kernel, 3)] * 2)
     y, _ = jx.lstm(y, *[jax.numpy.tile(kernel, 4)] * 2)
+    gates = jax.numpy.tile(kernel, 4).astype("bfloat16")
+    state = (y[:, 0].astype("bfloat16"), y[:, 1].astype("bfloat16"))
+    y += jx.lstm(y.astype("bfloat16"), gates, gates, gates[0], initial_state=state)[0] / 4096
     return jx.brgemm(y, y.mT).sum()
 
 random = np.random.default_rng(0)
@@ -365,12 +462,15 @@ with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):
 
 @pytest.mark.no_kernel
 def test_the_persistent_cache_serves_another_process_on_another_backend(tmp_path):
-    def run(isa, output):
+    """The two order their sets differently."""
+
+    def run(isa, seed, output):
         command = [sys.executable, "-P", "-c", CACHED_PROGRAM, tmp_path / "cache", output]
-        events = subprocess.check_output(command, env=os.environ | {"JAX_XSMM_ISA": isa}, text=True, timeout=120)
+        environment = os.environ | {"JAX_XSMM_ISA": isa, "PYTHONHASHSEED": seed}
+        events = subprocess.check_output(command, env=environment, text=True, timeout=120)
         return (events.count("/cache_misses"), events.count("/cache_hits")), np.load(output)
 
-    first, computed = run(jx.cpu_info().isa, tmp_path / "first.npy")
-    second, from_cache = run("portable", tmp_path / "second.npy")
+    first, computed = run(jx.cpu_info().isa, "1", tmp_path / "first.npy")
+    second, from_cache = run("portable", "2", tmp_path / "second.npy")
     assert (first, second) == ((1, 0), (0, 1))
     assert_close(from_cache, computed, TOLERANCE)

@@ -72,17 +72,19 @@ class Functions:
         layer = Layer(x, kernel, bias, activations.name_of(activation), compute, out_dtype)
         rows, (depth, columns) = spec_of(x)[:-1], spec_of(kernel) if isinstance(kernel, jax.Array) else (None, None)
         depth, columns = unless_used(depth, rows), unless_used(columns, rows)
-        if depth or columns or any(rows[1:]):
+        # JAX cannot lower the gradient of a `shard_map` inside another.
+        if (depth or columns or any(rows[1:])) and not jax.sharding.get_abstract_mesh().manual_axes:
             return self._on_shards(layer, rows, depth, columns)
-        return on_auto_axes(self.evaluate, layer, jax.P(*rows))
+        return on_auto_axes(self.evaluate, layer, jax.P(*rows, columns))
 
     def _on_shards(self, layer: Layer, rows: Sequence[Any], depth: Any, columns: Any) -> jax.Array:
         """Each device multiplies the shares that an Explicit mesh has given it, so that nothing is gathered."""
 
         def share(x: jax.Array, kernel: Kernel, bias: jax.Array | None) -> jax.Array:
             if depth is None:
-                return self.evaluate(dataclasses.replace(layer, x=x, kernel=kernel, bias=bias))
-            sums = self.evaluate(Layer(x, kernel, None, None, layer.compute, arguments.sum_type(layer.compute)))
+                return on_auto_axes(self.evaluate, dataclasses.replace(layer, x=x, kernel=kernel, bias=bias), jax.P())
+            product = Layer(x, kernel, None, None, layer.compute, arguments.sum_type(layer.compute))
+            sums = on_auto_axes(self.evaluate, product, jax.P())
             return finish(dataclasses.replace(layer, bias=bias), jax.lax.psum(sums, depth))
 
         specs = jax.P(*rows, depth), jax.P(depth, columns) if depth or columns else jax.P(), jax.P(columns)

@@ -129,7 +129,8 @@ class Dense(Operation):
         gradients = self._call(call, "dense_backward", arrays, operands, results)
         if outer:
             x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
-            gradients["dkernel"] = (x * dz).astype(outer.dtype)
+            dkernel = (dz.mT * x.mT).mT if "kernel" in call.context.transposed else x * dz
+            gradients["dkernel"] = dkernel.astype(outer.dtype)
         if "dbias" in wanted:
             gradients["dbias"] = gradients["dbias"].astype(wanted["dbias"].dtype)
         return self.kernel.encode_gradient(gradients, wanted)

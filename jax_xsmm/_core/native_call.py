@@ -119,6 +119,11 @@ class NativeCall:
     by_columns: bool = False  # Whether the columns are cut instead, which leaves a kernel that is so sharded in place.
 
     @property
+    def _has_parts(self) -> bool:
+        """One device does without their axis: XLA copies a buffer that is reshaped before it is reused."""
+        return self.context.devices > 1
+
+    @property
     def _shards_groups(self) -> bool:
         """Whether the outermost mapped axis might be sharded, as an ensemble's is."""
         return bool(self.groups) and self._parts_of(self.groups[:1]) > 1
@@ -153,7 +158,8 @@ class NativeCall:
         if self.work >= _ASYNCHRONOUS_WORK:
             counts = jax.lax.iota(np.int32, _BALLAST).reshape(*[1] * len(self.groups), _BALLAST)
             operands = operands | {"ballast": counts * counts}
-        attributes |= {"operands": ",".join(operands), "results": ",".join(results), "groups": len(self.groups) + 1}
+        groups = len(self.groups) + self._has_parts
+        attributes |= {"operands": ",".join(operands), "results": ",".join(results), "groups": groups}
         inputs = {name: self._split(name, array, parts) for name, array in operands.items()}
         specs = {name: self._spec_of_parts(name, *spec, parts) for name, spec in results.items()}
         types = [(array.shape, array.dtype) for array in inputs.values()]
@@ -168,6 +174,8 @@ class NativeCall:
         return {name: self._join(name, array) for name, array in zip(results, arrays)}
 
     def _split(self, name: str, array: jax.Array, parts: int) -> jax.Array:
+        if not self._has_parts:
+            return array
         if self._shards_groups:
             array = jnp.broadcast_to(array, (self.groups[0], *array.shape[1:]))
         if (axis := self._cut_axis(name)) is None or parts == 1:
@@ -177,6 +185,8 @@ class NativeCall:
         return jnp.moveaxis(array.reshape(shape), axis, 0)
 
     def _spec_of_parts(self, name: str, shape: Shape, dtype: np.dtype, parts: int) -> Spec:
+        if not self._has_parts:
+            return Spec((*self.groups, *shape), dtype)
         if parts > 1 and (axis := self._cut_axis(name)) is not None:
             shape = (*shape[:axis], shape[axis] // parts, *shape[axis + 1 :])
         elif parts > 1:
@@ -185,6 +195,8 @@ class NativeCall:
 
     def _join(self, name: str, array: jax.Array) -> jax.Array:
         if (axis := self._cut_axis(name)) is None:
+            return array if self._has_parts else array[None]
+        if not self._has_parts:
             return array
         axis += len(self.groups)
         return array[0] if len(array) == 1 else jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)

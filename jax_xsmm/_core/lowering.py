@@ -1,5 +1,6 @@
 """What a pass runs as: native calls on a CPU, and the operation's rules if it is small or anywhere else."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_xsmm._core.native_call import Context
-from jax_xsmm._core.passes import PRIMITIVES, Backward, Forward, Pass, backward_p, forward_p
+from jax_xsmm._core.passes import PRIMITIVES, Pass, Tangent, tangent_p
 
 
 # Jitted, so that layers of one shape are traced and lowered once.
@@ -18,9 +19,9 @@ def _run(*inputs: jax.Array, step: Any, context: Context | None) -> list[jax.Arr
     return step.by_rules(*inputs) if context is None else step.natively(*inputs, context=context)
 
 
-def _lower(ctx: Any, inputs: Any, step: Pass, context: Context | None) -> Any:
+def _lower(ctx: Any, inputs: Any, function: Callable[..., list[jax.Array]]) -> Any:
     with jax.disable_jit(False):
-        return mlir.lower_fun(partial(_run, step=step, context=context))(ctx, *inputs)
+        return mlir.lower_fun(function)(ctx, *inputs)
 
 
 def _is_transposed(value: Any) -> bool:
@@ -31,12 +32,16 @@ def _is_transposed(value: Any) -> bool:
     return [*leading, columns, rows] == sorted(permutation)
 
 
-def _lower_on_cpu(ctx: Any, *inputs: Any, step: Forward | Backward) -> Any:
-    if step.is_small(ctx.avals_in):
-        return _lower(ctx, inputs, step, None)
+def _lower_pass(ctx: Any, *inputs: Any, step: Pass) -> Any:
+    """One rule for all platforms: JAX fails to choose among several that it may not cache."""
+    platforms, by_rules = set(ctx.platforms or ctx.module_context.platforms), partial(_run, step=step, context=None)
+    if isinstance(step, Tangent) or "cpu" not in platforms or step.is_small(ctx.avals_in):
+        return _lower(ctx, inputs, by_rules)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)  # Absent inside shard_map.
     transposed = frozenset(name for name, value in zip(step.inputs, inputs) if _is_transposed(value))
-    return _lower(ctx, inputs, step, Context(devices, transposed))
+    natively = partial(_run, step=step, context=Context(devices, transposed))
+    either = partial(jax.lax.platform_dependent, cpu=natively, default=by_rules)
+    return _lower(ctx, inputs, natively if platforms == {"cpu"} else either)
 
 
 def _register(primitive: Primitive) -> None:
@@ -52,11 +57,9 @@ def _register(primitive: Primitive) -> None:
         return outputs
 
     primitive.def_impl(run_eagerly)
-    mlir.register_lowering(primitive, lambda ctx, *inputs, step: _lower(ctx, inputs, step, None))
+    # A cached rule would see the arguments of a function of its own, rather than what made them.
+    mlir.register_lowering(primitive, _lower_pass, cacheable=primitive is tangent_p)
 
 
 for _primitive in PRIMITIVES:
     _register(_primitive)
-for _primitive in (forward_p, backward_p):
-    # A cached rule would see the arguments of a function of its own, rather than what made them.
-    mlir.register_lowering(_primitive, _lower_on_cpu, platform="cpu", cacheable=False)

@@ -50,7 +50,7 @@ _rsqrt.defjvps(lambda tangent, inverse, values: -0.5 * inverse * (tangent / valu
 
 
 def inverse_deviation(var: jax.Array, scaled_var: jax.Array | None, epsilon: float) -> jax.Array:
-    """`rsqrt(var + epsilon)`. Where `var` or its gradient nears the limits, the variance in `large_unit`s may stand in."""
+    """`rsqrt(var + epsilon)`. Where `var` is huge, the variance in `large_unit`s may stand in."""
     if scaled_var is None:
         return _rsqrt(var + epsilon)
     unit = large_unit(var.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, normal, run_native, targets, wide
+from support import assert_close, buffers, normal, run_native, targets, wide
 from support.every_target import SPARSE, inputs, training_step
 
 import jax_xsmm as jx
@@ -16,11 +16,13 @@ from jax_xsmm import _extension
 
 pytestmark = pytest.mark.smoke
 
-# Written by `save` and `serialize_serving`, under jax 0.10.2 and with JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0.
-# They stand for users' files: add others for a new target, and keep these.
+# Written by `save`, `serialize_serving` and `serialize_later_buffers`, under jax 0.10.2 and with
+# JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0. They stand for users' files: add others for a new target or
+# buffer, and keep these.
 SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport"
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
+SAVED_LATER_BUFFERS = SAVED_PROGRAM.with_name("later_buffers_v2.jaxexport")
 TOLERANCE = 2e-5
 
 
@@ -86,6 +88,55 @@ def serialize_serving():
 def test_kernels_and_statistics_pass_through_a_serialized_program(backend, serialized):
     actual = run_native(jax.export.deserialize(bytearray(serialized())).call, *serving_inputs())
     assert_close(actual, serving(jx.reference)(*serving_inputs()), 2e-2)
+
+
+def later_buffers(ops):
+    """A step that uses each buffer that the handlers gained after their first release, and omits each that they may."""
+
+    def loss(x, table, recurrent_kernel):
+        y = ops.dense(x, table.T, activation="tanh")
+        units = 2.0 ** np.float32(np.arange(12) % 2 * 70)  # Every other variance overflows.
+        y, _ = ops.batch_norm(y[:8, :12] * units)
+        y, _ = ops.lstm(y.reshape(2, 4, 12), None, recurrent_kernel)
+        return jnp.sin(ops.brgemm(y, y.mT, post_ops=["tanh"])).sum()
+
+    def step(x, table, recurrent_kernel):
+        _, final = ops.rnn(x[:6, :3].reshape(2, 3, 3), table[:3, :3], recurrent_kernel[:, :3])
+        return jax.value_and_grad(loss, (0, 1, 2))(x, table, recurrent_kernel), final
+
+    return step
+
+
+def later_inputs():
+    shapes = (256, 192), (200, 192), (3, 12)
+    return [np.float32(np.sin(np.arange(np.prod(shape)) ** 2 % 1009).reshape(shape) / 3) for shape in shapes]
+
+
+def serialize_later_buffers():
+    return jax.export.export(jax.jit(later_buffers(jx)), disabled_checks=jx.export_checks())(
+        *later_inputs()
+    ).serialize()
+
+
+@functools.cache
+def load_later_buffers():
+    exported = jax.export.deserialize(bytearray(SAVED_LATER_BUFFERS.read_bytes()))
+    with jax.enable_x64():
+        expected = wide(jax.jit(later_buffers(jx.reference))(*wide(later_inputs())))
+    return jax.jit(exported.call).lower(*later_inputs()).compile(), expected
+
+
+def test_the_saved_step_with_later_buffers_gives_the_right_numbers(backend):
+    compiled, expected = load_later_buffers()
+    assert_close(compiled(*later_inputs()), expected, TOLERANCE)
+
+
+def test_the_saved_step_with_later_buffers_uses_them():
+    text = load_later_buffers()[0].as_text()
+    assert {"ballast", "sums", "scaled_var", "unit", "transposed_kernel", "dtransposed_kernel"} <= buffers(text)
+    calls = [line for line in text.splitlines() if '"jax_xsmm_recurrent_forward"' in line]
+    assert sorted(tuple(buffers(line) & {"kernel", "h"}) for line in calls) == [("h",), ("kernel",)]
+    assert "record" in buffers(text) and "u32[" not in "".join(calls)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

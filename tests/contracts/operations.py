@@ -141,6 +141,11 @@ def rnn(ops, x, kernel, recurrent):
     return ops.rnn(x, kernel, recurrent, time_major=True)
 
 
+@listed(OPERATIONS, (ROWS, 2, 3), (1, 3), (3,), rows=3)
+def projected_gru(ops, x, recurrent, bias):
+    return ops.gru(x, None, recurrent, bias)
+
+
 @listed(VARIANTS, (ROWS, 3, 1), (1, 6), (2, 6), (6,), (ROWS, 2), rows=3)
 def ragged_gru_reset_before(ops, x, kernel, recurrent, bias, h):
     return ops.gru(x, kernel, recurrent, bias, initial_state=h, lengths=LENGTHS, resets=RESETS, reset_after=False)

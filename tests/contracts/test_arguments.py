@@ -1,9 +1,12 @@
 """Arguments that JAX itself would convert in surprising ways."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from support import assert_close, normal, without_kernels
 
 import jax_xsmm as jx
@@ -145,3 +148,28 @@ def test_a_default_algorithm_reaches_every_product_and_a_plain_precision_changes
         (entry,) = jx.explain(getattr(jx, name), *operands)
     assert products and all("lhs_precision_type = bf16" in product for product in products)
     assert not entry.native and "BF16_BF16_F32" in entry.reason
+
+
+def test_checkify_finds_a_layers_nan_in_the_next_step_of_jaxs_own():
+    checked = checkify.checkify(lambda x, kernel: jnp.sin(jx.dense(x, kernel)), checkify.float_checks)
+    assert "nan" in jax.jit(checked)(np.float32([[np.inf]]), np.float32([[0]]))[0].get()
+
+
+@functools.cache
+def gradient_of_bias(name):
+    """For a cotangent that has these values 2,048 rows apart."""
+
+    def gradient(values):
+        dy = jnp.pad(values[:, None], [(0, 0), (0, 2047)]).reshape(-1, 1)
+        layers = {
+            "dense": lambda bias: jx.dense(dy, jnp.ones((1, 1)), bias),
+            "batch_norm": lambda bias: jx.batch_norm(dy, None, bias)[0],
+        }
+        return jax.vjp(layers[name], jnp.zeros(1))[1](dy)[0][0]
+
+    return jax.jit(gradient)
+
+
+@pytest.mark.parametrize("name", ["dense", "batch_norm"])
+def test_a_bias_gradient_is_summed_in_float32_only_over_rows_that_are_near(backend, name):
+    assert gradient_of_bias(name)(np.float32([1e8, 1, -1e8, 1])) == 2

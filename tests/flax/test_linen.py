@@ -191,7 +191,7 @@ def test_bad_calls(cell):
     with pytest.raises(ValueError, match="resets"):
         init(resets=RESETS.T)
     with pytest.raises(TypeError, match="resets"):
-        init(resets=RESETS.astype(np.float32))
+        init(resets=RESETS.astype(np.complex64))
     with pytest.raises(TypeError, match="lengths"):
         init(lengths=LENGTHS)
 

@@ -17,6 +17,7 @@ from support import assert_close, normal, run_native, wide
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
+from jax_xsmm._core import machine
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets Linux limits")
 
@@ -184,6 +185,27 @@ def test_the_settings_reach_the_handlers():
         print(*_extension.last_call())
     """
     assert output_of(program, JAX_XSMM_ISA="portable", JAX_XSMM_NUM_THREADS="1") == ["portable", "1"]
+
+
+def test_by_default_only_large_calls_run_the_kernels():
+    program = """
+        import os
+        del os.environ["JAX_XSMM_ALWAYS_NATIVE"]
+        import numpy as np, jax_xsmm as jx
+        from jax_xsmm import _extension
+        for size in 2, 200:
+            jx.dense(*np.ones((2, size, size), np.float32)).block_until_ready()
+            print(bool(_extension.last_call()[0]))
+    """
+    assert output_of(program) == ["False", "True"]
+
+
+def test_always_native_is_zero_or_one(monkeypatch):
+    for setting, meaning in ("", False), ("0", False), ("1", True):
+        monkeypatch.setenv("JAX_XSMM_ALWAYS_NATIVE", setting)
+        assert machine._always_native() is meaning
+    error = error_of("import jax_xsmm", JAX_XSMM_ALWAYS_NATIVE="yes")
+    assert "JAX_XSMM_ALWAYS_NATIVE must be 0 or 1, got 'yes'" in error
 
 
 @pytest.mark.parametrize("threads", ["", "9" * 30])

@@ -28,9 +28,23 @@ class NormCase {
         dy_(random.Floats(size_, x_.type)),
         shift_(random.Maybe(random.Floats(channels_))),
         residual_(random.Maybe(random.Floats(size_, x_.type))),
-        mask_(random.Coin() ? std::optional(random.Integers(size_, Type::kBool, 0, 1)) : std::nullopt) {
+        mask_(random.Coin() ? std::optional(random.Integers(size_, Type::kBool, 0, 1)) : std::nullopt),
+        unit_(random.Maybe(random.Floats(channels_))) {
     ComputeStatistics();
     ComputePasses();
+  }
+
+  // x in units of 2^65 has a variance that overflows, and that is x's own once it is scaled.
+  void RunHuge(const Backend& backend, Team& team, Memory& memory) const {
+    Array huge = x_;
+    for (double& value : huge.values) value *= 0x1p65;
+    BatchNorm norm{shape_, {}};
+    norm.arrays.x = memory.Input(huge);
+    norm.arrays.mask = memory.Input(mask_).as<uint8_t>();
+    const auto output = [&] { return memory.Output(channels_).as<float>(); };
+    const Statistics out{output(), output(), output(), output()};
+    BatchStatistics(backend, team, norm, out);
+    ExpectClose("scaled_var", {out.scaled_var}, batch_var_, 2e-7);
   }
 
   void Run(const Backend& backend, Team& team, Memory& memory) const {
@@ -65,7 +79,7 @@ class NormCase {
     ExpectClose("plain", plain, plain_, kTolerance);
     ExpectClose("weighted", weighted, weighted_, kTolerance);
 
-    if (shift_) norm.arrays.shift = table(shift_), norm.arrays.slope = table(slope_);
+    if (shift_) norm.arrays.shift = table(shift_), norm.arrays.slope = table(slope_), norm.arrays.unit = table(unit_);
     norm.arrays.dx = memory.Output(size_, x_.type);
     if (residual_) norm.arrays.dresidual = memory.Output(size_, residual_->type);
     BatchGradient(backend, team, norm);
@@ -103,7 +117,8 @@ class NormCase {
       const double dz = dy_[i] * slope;
       y_.push_back(y), dz_.push_back(dz);
       plain_[c] += dz, weighted_[c] += dz * centred;
-      dx_.push_back(dz * multiplier_[c] + (shift_ && Counts(i) ? (*shift_)[c] + slope_[c] * centred : 0));
+      const double steepness = slope_[c] * (unit_ ? (*unit_)[c] : 1);
+      dx_.push_back(dz * multiplier_[c] + (shift_ && Counts(i) ? (*shift_)[c] + steepness * centred : 0));
     }
   }
 
@@ -113,7 +128,7 @@ class NormCase {
   const bool uses_signs_;
   const double centre_;
   Array x_, mean_, multiplier_, bias_, slope_, dy_;
-  const std::optional<Array> shift_, residual_, mask_;
+  const std::optional<Array> shift_, residual_, mask_, unit_;
   Values batch_mean_, batch_var_, count_, y_, dz_, plain_, weighted_, dx_;
 };
 
@@ -135,6 +150,7 @@ void TestBatchNorm(const Scope& scope) {
   ForEachCase(scope, [&](Random& random) {
     const NormCase norm(random, AnyShape(random, 1.5e5));
     ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) { norm.Run(backend, team, memory); });
+    if (random.OneIn(4)) ForEachRun(scope, [&](auto&... arguments) { norm.RunHuge(arguments...); });
   });
 }
 

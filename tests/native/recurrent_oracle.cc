@@ -128,7 +128,8 @@ class Oracle : Tape {
 
   State Step(Span x, State old) {
     const auto recur = [&](Span h) { return Affine(h, recurrent_, recurrent_bias_, in_.compute); };
-    const Span a = Affine(x, kernel_, bias_, in_.compute), b = recur(old.h), both = Add(a, b);
+    const Span a = in_.projected ? Add(x, bias_) : Affine(x, kernel_, bias_, in_.compute);
+    const Span b = recur(old.h), both = Add(a, b);
     const auto gate = [&](Span gates, Index index) { return gates.Row(index, hidden_); };
     if (in_.cell == CellKind::kRnn) return {Activate(in_.activation, both), old.c};
     if (in_.cell == CellKind::kLstm) {

@@ -16,6 +16,7 @@ struct RecurrentInputs {
   Activation activation;
   Type compute;
   bool reverse, time_major;
+  bool projected;  // Whether x is the product already, and the kernel empty.
   Index rows, steps, inputs, hidden;
   float forget_bias;
   Array x, kernel, recurrent_kernel;

@@ -36,8 +36,10 @@ RecurrentInputs AnyInputs(Random& random, double work, bool packed) {
     return random.Floats(depth * width, type, 1 / std::sqrt(depth + 1));
   };
   const auto maybe = [&](Index count, Type type = Type::kF32) { return random.Maybe(random.Floats(count, type)); };
+  in.projected = random.OneIn(5);
+  if (in.projected) in.inputs = width;
   in.x = random.Floats(in.rows * in.steps * in.inputs, random.FloatType());
-  in.kernel = kernel(in.inputs), in.recurrent_kernel = kernel(in.hidden), in.bias = maybe(width);
+  in.kernel = kernel(in.projected ? 0 : in.inputs), in.recurrent_kernel = kernel(in.hidden), in.bias = maybe(width);
   in.initial_h = maybe(states), in.dfinal_h = maybe(states), in.dh = maybe(in.steps * states, random.FloatType());
   if (in.cell == CellKind::kLstm) {
     in.forget_bias = random.Pick({0, 1});
@@ -65,7 +67,7 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
     return memory.OutputIf(exists && !choices.OneIn(5), like.size(), type);
   };
   const auto place_kernels = [&](Recurrent& layer, bool kernel_packed, bool recurrent_packed) {
-    layer.kernel = memory.Kernel(in.kernel, in.inputs, in.hidden, gates, kernel_packed);
+    if (!in.projected) layer.kernel = memory.Kernel(in.kernel, in.inputs, in.hidden, gates, kernel_packed);
     layer.recurrent_kernel = memory.Kernel(in.recurrent_kernel, in.hidden, in.hidden, gates, recurrent_packed);
   };
 
@@ -85,17 +87,21 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
                   .initial_h = floats(in.initial_h),
                   .lengths = memory.Input(in.lengths).as<int32_t>(),
                   .resets = memory.Input(in.resets).as<uint8_t>(),
-                  .h = memory.Output(in.steps * states, sequence_type),
+                  .h = memory.OutputIf(backward || choices.Coin(), in.steps * states, sequence_type),
                   .record = memory.OutputIf(backward, in.steps * states * cell.slots).as<float>()};
   const Index which = packed ? 1 + choices.Below(3) : 0;
   place_kernels(layer, which & 1, which & 2);
-  const RecurrentForwardArrays arrays{floats(in.bias),
-                                      floats(in.recurrent_bias),
-                                      floats(in.initial_c),
-                                      in.forget_bias,
-                                      maybe(lstm, expected.c, sequence_type),
-                                      maybe(lstm, expected.final_c).as<float>(),
-                                      memory.Output(states).as<float>()};
+  RecurrentForwardArrays arrays{floats(in.bias),
+                                floats(in.recurrent_bias),
+                                floats(in.initial_c),
+                                in.forget_bias,
+                                maybe(lstm, expected.c, sequence_type),
+                                maybe(lstm, expected.final_c).as<float>(),
+                                memory.Output(states).as<float>()};
+  if (choices.Coin()) {  // A final state may be written over the initial one.
+    if (in.initial_h) layer.initial_h = arrays.final_h = memory.Writable(*in.initial_h).as<float>();
+    if (in.initial_c) arrays.initial_c = arrays.final_c = memory.Writable(*in.initial_c).as<float>();
+  }
   RecurrentForward(backend, team, layer, arrays);
   ExpectClose("h", layer.h, expected.h, tolerance);
   ExpectClose("c", arrays.c, expected.c, tolerance);
@@ -104,12 +110,13 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
   if (!backward) return;
 
   place_kernels(layer, false, false);
+  layer.initial_h = floats(in.initial_h);
   const RecurrentGradients gradients{memory.Input(in.dh),
                                      memory.Input(in.dc),
                                      floats(in.dfinal_h),
                                      floats(in.dfinal_c),
                                      maybe(true, expected.dx, in.x.type),
-                                     maybe(true, expected.dkernel, in.kernel.type),
+                                     maybe(!in.projected, expected.dkernel, in.kernel.type),
                                      maybe(true, expected.drecurrent_kernel, in.recurrent_kernel.type),
                                      maybe(true, expected.dbias),
                                      maybe(gru, expected.drecurrent_bias),

@@ -56,16 +56,16 @@ class Call:
 
 @functools.cache
 def well_formed_calls():
-    """The calls that a training step lowers to."""
+    """The calls that a training step lowers to, with one more group axis."""
     calls, lowering = [], jax.ffi.ffi_lowering
 
     def buffers(names, avals):
         named = zip(names.split(","), avals)
-        return [Buffer(name, [1, 1] if name == "kernel_values" else list(one.shape), one.dtype) for name, one in named]
+        return [Buffer(name, [1, 1] if name == "kernel_values" else [1, *one.shape], one.dtype) for name, one in named]
 
     def recording(target, **options):
         def lower(ctx, *values, **attributes):
-            rest = dict(attributes)
+            rest = attributes | {"groups": attributes["groups"] + 1}
             sides = buffers(rest.pop("operands"), ctx.avals_in), buffers(rest.pop("results"), ctx.avals_out)
             calls.append(Call(target.removeprefix("jax_xsmm_"), *sides, rest))
             return lowering(target, **options)(ctx, *values, **attributes)

@@ -239,7 +239,9 @@ def mapped_case(in_axes, members=3):
 def test_vmap_is_one_call_that_equals_a_loop(backend, in_axes):
     compiled, arguments, expected = mapped_case(in_axes)
     assert_close(compiled(*arguments), expected, 0)
-    assert targets(compiled) == ["dense_forward", "dense_backward"]
+    # With a bias each and one kernel, members are rows of a bare product, which takes a call for each gradient.
+    bare = in_axes[1] is None and in_axes[2] is not None
+    assert targets(compiled) == ["dense_forward", *["dense_backward"] * (2 if bare else 1)]
     assert " while(" not in compiled.as_text()
 
 

@@ -471,6 +471,6 @@ def test_the_persistent_cache_serves_another_process_on_another_backend(tmp_path
         return (events.count("/cache_misses"), events.count("/cache_hits")), np.load(output)
 
     first, computed = run(jx.cpu_info().isa, "1", tmp_path / "first.npy")
-    second, from_cache = run("portable", "2", tmp_path / "second.npy")
+    second, from_cache = run("portable", "3", tmp_path / "second.npy")
     assert (first, second) == ((1, 0), (0, 1))
     assert_close(from_cache, computed, TOLERANCE)

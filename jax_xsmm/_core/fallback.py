@@ -36,7 +36,7 @@ def is_algorithm(precision: Any) -> bool:
 
 
 def default_algorithm() -> str | None:
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.default_matmul_precision.value
     return precision if is_algorithm(precision) else None
 
 

@@ -51,7 +51,7 @@ def _register(primitive: Primitive) -> None:
         # jit looks for the source of a NaN by running its function eagerly, which would lead back here.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             outputs = compiled(*inputs, step=step)
-        for kind, checks in ("nan", jax.config.jax_debug_nans), ("inf", jax.config.jax_debug_infs):
+        for kind, checks in ("nan", jax.debug_nans.value), ("inf", jax.debug_infs.value):
             if checks and any(getattr(jnp, f"is{kind}")(output).any() for output in outputs):
                 raise FloatingPointError(f"invalid value ({kind}) encountered in jax_xsmm's {step.operation.name}")
         return outputs

@@ -25,7 +25,8 @@ def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], 
 
 def _is_kept(policy: Callable[..., Any], equation: JaxprEqn) -> bool:
     """Whether the policy keeps this pass, or the `dot_general` that plain JAX would have in its place."""
-    step, avals = equation.params["step"], [variable.aval for variable in equation.invars]
+    step = equation.params["step"]
+    avals: list[Any] = [variable.aval for variable in equation.invars]
     answers = [policy(equation.primitive, *avals, **equation.params)]
     if factors := step.operation.factors():
         named, batch = dict(zip(step.inputs, avals)), tuple(range(step.groups))

@@ -178,7 +178,8 @@ class BatchNorm(Operation):
         else:
             sums = {name: jnp.zeros(call.groups + shape, dtype) for name, (shape, dtype) in specs.items()}
         inverse, multiplier = self._inverse(arrays), operands["multiplier"]
-        unit = jnp.minimum(inverse, 1) if self.measures else 1  # The gradient of a huge variance would underflow.
+        # The gradient of a huge variance would underflow.
+        unit = jnp.minimum(inverse, 1) if self.measures else jnp.ones_like(inverse)
         dscale = sums["weighted"] * inverse
         dmean, dvar = -sums["plain"] * multiplier, -0.5 * dscale * (multiplier * (inverse / unit))
         gradients = {"dscale": dscale, "dbias": sums["plain"], "dmean": dmean, "dvar": dvar}

@@ -4,11 +4,43 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
+POOLS = ("max_pool", "avg_pool")
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 SHORT_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8"}
+
+
+class Window(NamedTuple):
+    """Of a convolution or a pool, the same on each spatial axis. Padding is that of `lax`."""
+
+    image: Shape
+    outputs: int
+    size: int
+    stride: int
+    dilation: int
+    input_dilation: int
+    groups: int
+
+    @property
+    def axes(self) -> int:
+        return len(self.image) - 2
+
+    @property
+    def padding(self) -> int:
+        return self.size // 2 if self.input_dilation > 1 else (self.size - 1) // 2 * self.dilation
+
+    @property
+    def kernel(self) -> Shape:
+        return *[self.size] * self.axes, self.image[-1] // self.groups, self.outputs
+
+    @property
+    def result(self) -> Shape:
+        slack = 2 * self.padding - (self.size - 1) * self.dilation
+        space = (((side - 1) * self.input_dilation + slack) // self.stride + 1 for side in self.image[1:-1])
+        return self.image[0], *space, self.outputs
 
 
 @dataclass(frozen=True)
@@ -35,6 +67,12 @@ class Case:
     def channel_axis(self) -> int:
         return 1 if self.variant == "channels_first" else len(self.shape) - 1
 
+    @property
+    def window(self) -> Window:
+        *image, outputs, size, step = self.shape
+        steps = {"dilated": (1, step, 1), "transposed": (1, 1, step)}.get(self.variant, (step, 1, 1))
+        return Window(tuple(image), outputs, size, *steps, outputs if self.variant == "depthwise" else 1)
+
 
 LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
     # N, C, K
@@ -51,6 +89,25 @@ LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
     ("batch_norm", "3_channels"): [(32, 64, 64, 3)],
     ("batch_norm", "channels_first"): [(32, 256, 14, 14), (8, 64, 56, 56), (32, 3, 64, 64)],
     ("batch_norm", "inference"): [(256, 1024), (32, 14, 14, 256)],
+    # N, the spatial axes, C, K, the window's side, and the stride or the dilation
+    ("conv", "3x3"): [
+        (32, 32, 32, 64, 64, 3, 1),
+        (32, 16, 16, 32, 32, 3, 1),
+        (32, 8, 8, 256, 256, 3, 1),
+        (32, 4, 4, 512, 512, 3, 1),
+    ],
+    ("conv", ""): [
+        (32, 32, 32, 16, 16, 3, 1),
+        (32, 16, 16, 128, 128, 1, 1),
+        (32, 32, 32, 64, 128, 3, 2),
+        (1, 28, 28, 64, 64, 3, 1),
+    ],
+    ("conv", "first"): [(4, 224, 224, 3, 64, 7, 2), (32, 84, 84, 4, 32, 8, 4)],  # With no gradient of the image.
+    ("conv", "depthwise"): [(32, 16, 16, 128, 128, 3, 1)],
+    ("conv", "dilated"): [(16, 1024, 64, 64, 3, 4)],
+    ("conv", "transposed"): [(32, 8, 8, 128, 64, 4, 2)],
+    ("max_pool", ""): [(32, 32, 32, 64, 64, 3, 2)],
+    ("avg_pool", ""): [(32, 32, 32, 64, 64, 2, 2)],
     # T, N, C, H
     ("lstm", ""): [
         (100, 1, 64, 64),

@@ -1,4 +1,4 @@
-"""How near a case comes to the machine's limit: multiply-adds in registers or, for batch norm, a copy."""
+"""How near a case comes to the machine's limit: multiply-adds in registers or, for batch norm and pools, a copy."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from benchmarks.cases import GATES, Case
+from benchmarks.cases import GATES, POOLS, Case
 
 SOURCE = Path(__file__).with_suffix(".cc")
 ISA_FLAGS = {
@@ -56,18 +56,22 @@ class Ceiling:
 
     def _demand(self, case: Case) -> tuple[Loop, int] | None:
         """The loop that bounds the case, and how many of its FLOPs or bytes the case needs."""
-        if case.kind == "batch_norm":
-            # Forward: x and the residual in, y out. A step adds the cotangent in and two gradients out.
-            arrays = 6 if case.mode == "step" else 3
-            copied = arrays * math.prod(case.shape) * (4 if case.dtype == "float32" else 2) // 2
+        if case.kind == "batch_norm" or case.kind in POOLS:
+            # Batch norm reads x and the residual, and writes y. A step moves the gradient of each array too.
+            shapes = [case.window.image, case.window.result] if case.kind in POOLS else [case.shape] * 3
+            elements = sum(map(math.prod, shapes)) * (2 if case.mode == "step" else 1)
+            copied = elements * (4 if case.dtype == "float32" else 2) // 2
             return ("copy", str(copied)), copied
         if self._isa == "amx" and case.dtype == "bfloat16":
             return None  # No vector loop bounds the tile unit.
         if case.kind == "dense":
             products = math.prod(case.shape)
+        elif case.kind == "conv":  # As if summed directly, so Winograd's algorithm can pass the ceiling.
+            window = case.window
+            products = math.prod(window.result[:-1] + window.kernel) // window.input_dilation**window.axes
         elif case.kind in GATES:
             steps, rows, features, hidden = case.shape
             products = steps * rows * (features + hidden) * GATES[case.kind] * hidden
         else:
             return None
-        return (case.dtype,), 2 * products * (3 if case.mode == "step" else 1)
+        return (case.dtype,), 2 * products * (1 if case.mode == "forward" else 2 if case.variant == "first" else 3)

@@ -1,6 +1,7 @@
 """Races two forms of the same JAX calls, each in a process of its own, and reports the ratios."""
 
 import argparse
+import contextlib
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,13 +19,14 @@ class Duel(NamedTuple):
     challenger: str
     baseline: str
     tolerance: float
+    twin: str | None = None  # A contender with the same program in another framework. The faster peer counts.
 
 
 def _seconds(duel: Duel, workers: Sequence[Worker], rounds: int) -> list[float]:
-    for worker, form in zip(workers, (duel.challenger, duel.baseline)):
+    for worker, form in zip(workers, (duel.challenger, duel.baseline, duel.baseline)):
         worker.ask("prepare", duel.name, form)
-    answer, expected = (worker.ask("answer") for worker in workers)
-    error = max(relative_error(answer[name], expected[name]) for name in expected)
+    answer, *others = (worker.ask("answer") for worker in workers)
+    error = max(relative_error(answer[name], expected[name]) for expected in others for name in expected)
     if not error <= duel.tolerance:
         raise ContenderError(f"answered wrongly: off by {error:.1e}, where {duel.tolerance:g} is allowed")
     turns = [[worker.ask("median_seconds") for worker in workers] for _ in range(rounds)]
@@ -36,7 +38,7 @@ def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float
     if options.list or not chosen:
         print("\n".join(f"{duel.name}/{duel.challenger}" for duel in chosen) or "no name matches; --list prints them")
         return int(not chosen)
-    head = ["case", "form", "ms", "baseline ms", "ratio"]
+    head = ["case", "form", "ms", "baseline ms", "twin ms", "ratio"]
     rows: list[list[str]] = []
     ratios: dict[str, list[float]] = {}
     with Worker(contender) as challenger, Worker(contender) as baseline:
@@ -44,11 +46,13 @@ def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float
         print(setup, report.table(head, []), sep="\n\n", flush=True)
         for duel in chosen:
             try:
-                ours, theirs = _seconds(duel, (challenger, baseline), options.rounds)
-                ratios.setdefault(duel.group, []).append(theirs / ours)
-                cells = [report.milliseconds(ours), report.milliseconds(theirs), f"{theirs / ours:.2f}"]
+                with contextlib.ExitStack() as stack:
+                    twins = [stack.enter_context(Worker(duel.twin))] if duel.twin else []
+                    ours, *peers = _seconds(duel, (challenger, baseline, *twins), options.rounds)
+                ratios.setdefault(duel.group, []).append(ratio := min(peers) / ours)
+                cells = [*map(report.milliseconds, [ours, *peers, None][:3]), f"{ratio:.2f}"]
             except ContenderError as error:
-                cells = [str(error), "-", "FAILED"]
+                cells = [str(error), "-", "-", "FAILED"]
             rows.append([duel.name, duel.challenger, *cells])
             print(report.table_row(rows[-1]), flush=True)
 

@@ -1,8 +1,10 @@
 """Seeded NumPy inputs, the same for every contender."""
 
+import math
+
 import numpy as np
 
-from benchmarks.cases import GATES, Case, Shape
+from benchmarks.cases import GATES, POOLS, Case, Shape
 
 Arrays = dict[str, np.ndarray]
 
@@ -10,7 +12,7 @@ EPSILON = 1e-5
 VOCABULARY = 96
 # Batch norm keeps these in float32 whatever the type of the data, as mixed-precision training does.
 PER_CHANNEL = ("scale", "offset", "mean", "var")
-NOT_DIFFERENTIATED = ("cotangent", "mean", "var", "lengths")
+NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths")
 
 
 def make_inputs(case: Case) -> Arrays:
@@ -20,7 +22,14 @@ def make_inputs(case: Case) -> Arrays:
         return _training_batch(case, draw)
     if case.kind in GATES:
         return _recurrent(case, draw)
-    return {"dense": _dense, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
+    if case.kind in POOLS:
+        return {"x": draw.normal(case.window.image), "cotangent": draw.normal(case.window.result)}
+    return {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
+
+
+def seeded_kernel(shape: Shape) -> np.ndarray:
+    """For the twins of a program in two frameworks."""
+    return _Draw("float32").kernel(math.prod(shape[:-1]), shape[-1]).reshape(shape)
 
 
 def stored_type(case: Case, name: str) -> str:
@@ -55,6 +64,25 @@ def _dense(case: Case, draw: _Draw) -> Arrays:
     rows, features, units = case.shape
     x, kernel, bias = draw.normal((rows, features)), draw.kernel(features, units), draw.normal((units,), 0.1)
     return {"x": x, "kernel": kernel, "bias": bias, "cotangent": draw.relu_cotangent(x @ kernel + bias)}
+
+
+def _conv(case: Case, draw: _Draw) -> Arrays:
+    window = case.window
+    x, bias = draw.normal(window.image), draw.normal((window.outputs,), 0.1)
+    kernel = draw.kernel(math.prod(window.kernel[:-1]), window.outputs).reshape(window.kernel)
+    spread = np.zeros(
+        [len(x), *((side - 1) * window.input_dilation + 1 for side in x.shape[1:-1]), x.shape[-1]], x.dtype
+    )
+    spread[:, *[slice(None, None, window.input_dilation)] * window.axes] = x
+    padded, before_relu = np.pad(spread, [(0, 0), *[(window.padding,) * 2] * window.axes, (0, 0)]), bias
+    for tap in np.ndindex(kernel.shape[:-2]):
+        first = padded[:, *(slice(place * window.dilation, None, window.stride) for place in tap)]
+        pixels = first[:, *map(slice, window.result[1:-1])]
+        before_relu = before_relu + (
+            pixels * kernel[tap][0] if window.groups > 1 else np.tensordot(pixels, kernel[tap], 1)
+        )
+    name = "image" if case.variant == "first" else "x"
+    return {name: x, "kernel": kernel, "bias": bias, "cotangent": draw.relu_cotangent(before_relu)}
 
 
 def _batch_norm(case: Case, draw: _Draw) -> Arrays:

@@ -31,10 +31,11 @@ def planned_bytes(compiled: jax.stages.Compiled) -> int | None:
 
 
 def call_program(call: Callable[[], Any]) -> Program:
-    """The answer is all that the call returns, as one vector."""
+    """The answer is all that the call returns, as one vector, and that vector's norm."""
 
     def to_arrays(result: Any) -> Arrays:
-        return {"results": np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(result)])}
+        results = np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(result)])
+        return {"results": results, "norm": np.sqrt([np.square(results, dtype=np.float64).sum()])}
 
     return Program(lambda: jax.block_until_ready(call()), to_arrays)
 

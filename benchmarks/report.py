@@ -12,6 +12,10 @@ from benchmarks.race import FLAX, OURS, Result
 TARGETS = {
     "dense": 1.3,
     "batch_norm": 1.3,
+    "conv": 1.4,
+    "conv_3x3": 1.5,
+    "max_pool": 2.0,
+    "avg_pool": 2.0,
     "lstm": 1.5,
     "gru": 2.5,
     "rnn": 1.8,
@@ -22,7 +26,7 @@ TARGETS = {
 LEGEND = (
     "A step is the forward pass and every gradient. Times are the best of several rounds' medians. The ratio is the "
     "fastest peer's time over ours. The ceiling is a register-only multiply-add loop on all cores, and for batch norm "
-    "a copy of the same bytes. For `brgemm`, the flax column is XLA's integer `dot_general`."
+    "and pools a copy of the same bytes. For `brgemm`, the flax column is XLA's integer `dot_general`."
 )
 
 
@@ -92,7 +96,9 @@ def _means(results: Sequence[Result]) -> str:
     for result in results:
         if result.ratio:
             case = result.case
-            groups.setdefault((case.kind if case.is_training else case.work, case.mode), []).append(result.ratio)
+            works = [case.kind if case.is_training or case.kind == "conv" else case.work]
+            for work in works + [case.work] * (case.work == "conv_3x3" and case.dtype == "float32"):
+                groups.setdefault((work, case.mode), []).append(result.ratio)
     rows = []
     for (work, mode), ratios in groups.items():
         target = f"{TARGETS[work]:.1f}" if mode == "step" and work in TARGETS else "-"

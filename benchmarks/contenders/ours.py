@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_xsmm as jx
-from benchmarks.cases import GATES, Case
+from benchmarks.cases import GATES, POOLS, Case, Window
 from benchmarks.inputs import EPSILON, Arrays
 from benchmarks.jax_program import jit_program, to_device
 from benchmarks.program import Program
@@ -39,9 +39,22 @@ def operation(case: Case) -> Callable[..., jax.Array]:
         return lambda **arrays: getattr(jx, case.kind)(**arrays, time_major=True)[0]
     if case.kind == "dense":
         return partial(jx.dense, activation="relu")
+    if case.kind == "conv":
+        return partial(_conv, case.window)
+    if case.kind in POOLS:
+        window = case.window
+        sizes = (window.size,) * window.axes
+        return partial(getattr(jx, case.kind), window=sizes, strides=window.stride, padding=window.padding)
     if case.kind == "batch_norm":
         return partial(_batch_norm, axis=case.channel_axis)
     return partial(jx.brgemm, out_dtype=jnp.int32)
+
+
+def _conv(window: Window, kernel: jax.Array, bias: jax.Array, **images: jax.Array) -> jax.Array:
+    (x,), steps = images.values(), {"dilation": window.dilation, "input_dilation": window.input_dilation}
+    return jx.conv(
+        x, kernel, bias, strides=window.stride, padding=window.padding, groups=window.groups, activation="relu", **steps
+    )
 
 
 def _batch_norm(

@@ -9,13 +9,13 @@ import jax_xsmm as jx
 from benchmarks.contenders.ours import describe as describe
 from benchmarks.jax_program import call_program
 from benchmarks.program import Program
-from benchmarks.programs import mlp, recurrent
+from benchmarks.programs import cnn, mlp, recurrent
 from jax_xsmm import linen
 
 
 def prepare(name: str, form: str) -> Program:
     """`form` is "original", "linen" for that package's `accelerate`, or the type to compute products in."""
-    loss, params, batch = (recurrent.PROGRAMS | mlp.PROGRAMS)[name]()
+    loss, params, batch = (recurrent.PROGRAMS | mlp.PROGRAMS | cnn.PROGRAMS)[name]()
     has_aux = isinstance(jax.eval_shape(loss, params, *batch), tuple)
     if form == "linen":
         loss = linen.accelerate(loss)

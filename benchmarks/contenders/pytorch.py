@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.cases import GATES, Case
+from benchmarks.cases import GATES, POOLS, Case
 from benchmarks.inputs import EPSILON, NOT_DIFFERENTIATED, Arrays, join_blocks, stored_type
 from benchmarks.program import Program
 
@@ -27,7 +27,7 @@ def describe() -> dict[str, str]:
 
 
 def supports(case: Case) -> bool:
-    if case.dtype == "bfloat16" and case.kind != "batch_norm":
+    if case.dtype == "bfloat16" and case.kind not in ("batch_norm", *POOLS):
         # Without AVX-512 its bfloat16 matrix products have no fast path: a step takes seconds.
         return not case.is_training and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return not case.is_training
@@ -40,7 +40,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
 
     tensors = {name: _to_tensor(case, name, array) for name, array in inputs.items()}
     varied = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in NOT_DIFFERENTIATED}
-    build = _recurrent if case.kind in GATES else {"dense": _dense, "batch_norm": _batch_norm}[case.kind]
+    builders = dict.fromkeys(GATES, _recurrent) | dict.fromkeys(POOLS, _pool)
+    build = (builders | {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm})[case.kind]
     forward = build(case, tensors | varied)
     leaves = list(varied.values())
     torch.set_grad_enabled(case.mode == "step")
@@ -59,6 +60,10 @@ def prepare(case: Case, inputs: Arrays) -> Program:
 def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
     """In PyTorch's own layout and memory. Channels-last data stays so, behind an NCHW view."""
     tensor = torch.tensor(array, dtype=getattr(torch, stored_type(case, name)))
+    if case.kind == "conv" and name == "kernel":
+        return own_kernel(tensor, case.variant == "transposed")
+    if case.kind == "conv" or case.kind in POOLS:
+        return tensor.movedim(-1, 1) if tensor.ndim > 1 else tensor
     if name.endswith("kernel"):
         return tensor.T.contiguous()
     return tensor.movedim(case.channel_axis, 1) if case.kind == "batch_norm" and tensor.ndim > 1 else tensor
@@ -66,6 +71,11 @@ def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
 
 def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
     array = tensor.detach().float().numpy()
+    if case.kind == "conv" and name == "kernel":
+        transposed, space = case.variant == "transposed", tuple(range(2, array.ndim))
+        return np.flip(array, space).transpose(*space, 0, 1) if transposed else array.transpose(*space, 1, 0)
+    if case.kind == "conv" or case.kind in POOLS:
+        return np.moveaxis(array, 1, -1) if array.ndim > 1 else array
     if name.endswith("kernel"):
         return array.T
     return np.moveaxis(array, 1, case.channel_axis) if case.kind == "batch_norm" and array.ndim > 1 else array
@@ -74,6 +84,27 @@ def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
 def _dense(case: Case, tensors: Tensors) -> Forward:
     x, kernel, bias = tensors["x"], tensors["kernel"], tensors["bias"]
     return lambda: functional.linear(x, kernel, bias).relu_()
+
+
+def own_kernel(kernel: torch.Tensor, transposed: bool) -> torch.Tensor:
+    """From `[*window, C, K]`, with channels last in memory."""
+    space = list(range(kernel.ndim - 2))
+    ordered = kernel.flip(space).movedim(-2, 0) if transposed else kernel.movedim(-1, 0)
+    return ordered.contiguous().movedim(-1, 1)
+
+
+def _conv(case: Case, tensors: Tensors) -> Forward:
+    window, operands = case.window, [tensors.get("x", tensors.get("image")), tensors["kernel"], tensors["bias"]]
+    if case.variant == "transposed":
+        padding = window.size - 1 - window.padding
+        return lambda: functional.conv_transpose2d(*operands, window.input_dilation, padding).relu_()
+    convolve = getattr(functional, f"conv{window.axes}d")
+    return lambda: convolve(*operands, window.stride, window.padding, window.dilation, window.groups).relu_()
+
+
+def _pool(case: Case, tensors: Tensors) -> Forward:
+    window, pool = case.window, getattr(functional, f"{case.kind}2d")
+    return lambda: pool(tensors["x"], window.size, window.stride, window.padding)
 
 
 def _batch_norm(case: Case, tensors: Tensors) -> Forward:

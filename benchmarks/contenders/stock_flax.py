@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import GATES, Case
+from benchmarks.cases import GATES, POOLS, Case
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
 from benchmarks.jax_program import Tree, jit_program, to_device
 from benchmarks.program import Program
@@ -42,6 +42,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
     arrays = to_device(case, inputs)
     if case.kind in GATES:
         return recurrent_program(case, arrays, nn.RNN)
+    if case.kind == "conv" or case.kind in POOLS:
+        return jit_program(partial(_pool if case.kind in POOLS else _conv, case), arrays, case.mode)
     return jit_program(_dense if case.kind == "dense" else partial(_batch_norm, case), arrays, case.mode)
 
 
@@ -81,6 +83,27 @@ def recurrent_program(case: Case, arrays: Tree, rnn_class: type[nn.RNN]) -> Prog
 def _dense(x: jax.Array, **params: jax.Array) -> jax.Array:
     y: Any = nn.Dense(params["bias"].size).apply({"params": params}, x)
     return nn.relu(y)
+
+
+def _conv(case: Case, kernel: jax.Array, bias: jax.Array, **images: jax.Array) -> jax.Array:
+    window = case.window
+    layer = nn.Conv(
+        window.outputs,
+        kernel.shape[:-2],
+        window.stride,
+        window.padding,
+        window.input_dilation,
+        window.dilation,
+        window.groups,
+    )
+    y: Any = layer.apply({"params": {"kernel": kernel, "bias": bias}}, *images.values())
+    return nn.relu(y)
+
+
+def _pool(case: Case, x: jax.Array) -> jax.Array:
+    window = case.window
+    options = window.size, window.stride, (window.padding,) * 2
+    return getattr(nn, case.kind)(x, *((option,) * window.axes for option in options))
 
 
 def _batch_norm(

@@ -1,13 +1,14 @@
-"""Races whole training steps, with `accelerate` round the loss, against the same programs without it."""
+"""Races whole training steps, with `accelerate` round the loss, against the same programs without it or in PyTorch."""
 
+import importlib.util
 import sys
 
 from benchmarks.duel import Duel, run_duels
 from benchmarks.options import make_parser
-from benchmarks.programs import mlp, recurrent
+from benchmarks.programs import cnn, mlp, recurrent
 from benchmarks.race import TRAINING_TOLERANCES
 
-TARGETS = {"recurrent, float32": 2.0, "mlp, float32": 1.2, "mlp, bfloat16": 1.6}
+TARGETS = {"recurrent, float32": 2.0, "mlp, float32": 1.2, "mlp, bfloat16": 1.6, "cnn, float32": 1.4}
 
 
 def main() -> int:
@@ -17,6 +18,11 @@ def main() -> int:
         Duel(name, f"{kind}, {dtype}", dtype, "original", TRAINING_TOLERANCES[dtype])
         for kind, module, dtype in kinds
         for name in module.PROGRAMS
+    ]
+    twins = "cnn_twins" if importlib.util.find_spec("torch") else None
+    duels += [
+        Duel(name, "cnn, float32", "float32", "original", TRAINING_TOLERANCES["float32"], twins)
+        for name in cnn.PROGRAMS
     ]
     in_own_scan = [name for name in recurrent.PROGRAMS if name.startswith("ppo")]
     duels += [

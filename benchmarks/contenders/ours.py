@@ -51,9 +51,17 @@ def operation(case: Case) -> Callable[..., jax.Array]:
 
 
 def _conv(window: Window, kernel: jax.Array, bias: jax.Array, **images: jax.Array) -> jax.Array:
-    (x,), steps = images.values(), {"dilation": window.dilation, "input_dilation": window.input_dilation}
+    (x,) = images.values()
     return jx.conv(
-        x, kernel, bias, strides=window.stride, padding=window.padding, groups=window.groups, activation="relu", **steps
+        x,
+        kernel,
+        bias,
+        strides=window.stride,
+        padding=window.padding,
+        groups=window.groups,
+        activation="relu",
+        dilation=window.dilation,
+        input_dilation=window.input_dilation,
     )
 
 

@@ -15,7 +15,8 @@ from jax_xsmm import linen
 
 def prepare(name: str, form: str) -> Program:
     """`form` is "original", "linen" for that package's `accelerate`, or the type to compute products in."""
-    loss, params, batch = (recurrent.PROGRAMS | mlp.PROGRAMS | cnn.PROGRAMS)[name]()
+    programs: dict[str, Any] = {**recurrent.PROGRAMS, **mlp.PROGRAMS, **cnn.PROGRAMS}
+    loss, params, batch = programs[name]()
     has_aux = isinstance(jax.eval_shape(loss, params, *batch), tuple)
     if form == "linen":
         loss = linen.accelerate(loss)

@@ -16,9 +16,9 @@ def _seeded(key: jax.Array, shape: Any, dtype: Any = None) -> jax.Array:
     return jnp.asarray(seeded_kernel(tuple(shape)))
 
 
-Conv, ConvTranspose, Dense = (
-    functools.partial(one, kernel_init=_seeded) for one in (nn.Conv, nn.ConvTranspose, nn.Dense)
-)
+Conv = functools.partial(nn.Conv, kernel_init=_seeded)
+ConvTranspose = functools.partial(nn.ConvTranspose, kernel_init=_seeded)
+Dense = functools.partial(nn.Dense, kernel_init=_seeded)
 
 
 def normalised(x: jax.Array, features: int, side: int, stride: int = 1, groups: int = 1) -> jax.Array:

@@ -23,7 +23,8 @@ def sac_critics() -> Any:
     critics = nn.vmap(Critic, variable_axes={"params": 0}, split_rngs=splits, in_axes=None, axis_size=2)()
 
     def loss(params: Any, x: jax.Array, target: jax.Array, key: jax.Array) -> jax.Array:
-        return ((critics.apply(params, x, rngs={"dropout": key}) - target) ** 2).mean()
+        values: Any = critics.apply(params, x, rngs={"dropout": key})
+        return ((values - target) ** 2).mean()
 
     x = normal(256, 23)
     return loss, critics.init({"params": KEY(), "dropout": KEY()}, x), (x, normal(256), KEY())
@@ -37,7 +38,8 @@ class Policy(nn.Module):
 
 
 def ppo_policy() -> Any:
-    policy, x = Policy(), normal(512, 16)
+    policy: Any = Policy()
+    x = normal(512, 16)
 
     def loss(params: Any, x: jax.Array, actions: jax.Array, advantages: jax.Array) -> jax.Array:
         logits, value = policy.apply(params, x)

@@ -1,4 +1,4 @@
-"""The activations that can be fused into an operation."""
+"""The bias and the activations that can be fused into an operation."""
 
 import functools
 from collections.abc import Callable
@@ -23,6 +23,10 @@ def name_of(activation: Activation, argument: str = "activation") -> str | None:
     if activation is None:
         return None
     raise ValueError(f"{argument} must be one of {NAMES}, or that function of jax.nn; got {activation!r}")
+
+
+def plus_bias(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return sums if bias is None else sums + jax.lax.broadcast_to_rank(bias.astype(sums.dtype), sums.ndim)
 
 
 def activate(name: str | None, z: jax.Array) -> jax.Array:

@@ -24,6 +24,7 @@ class Entry:
     shapes: tuple
     rows: int
     smoke: bool
+    at_any_size: bool  # Whether it has no small calls that are left to XLA.
 
     def sized(self, rows):
         return [tuple(rows if size is ROWS else size for size in shape) for shape in self.shapes]
@@ -32,8 +33,8 @@ class Entry:
         return [np.asarray(normal(seed, *shape)) for seed, shape in enumerate(self.sized(rows or self.rows))]
 
 
-def listed(table, *shapes, rows, smoke=False):
-    return lambda function: table.append(Entry(function, shapes, rows, smoke))
+def listed(table, *shapes, rows, smoke=False, at_any_size=False):
+    return lambda function: table.append(Entry(function, shapes, rows, smoke, at_any_size))
 
 
 def by_row(pattern, rows):
@@ -69,6 +70,26 @@ def compressed_dense(ops, x, bias):
 @listed(VARIANTS, (ROWS, 3), (3, 2), (2,), rows=3)
 def silu_dense(ops, x, kernel, bias):
     return ops.dense(x, kernel, bias, activation="silu")
+
+
+@listed(OPERATIONS, (ROWS, 3, 2), (2, 2, 2), (2,), rows=2, smoke=True, at_any_size=True)
+def conv(ops, x, kernel, bias):
+    return ops.conv(x, kernel, bias, strides=2, activation="tanh")
+
+
+@listed(VARIANTS, (ROWS, 2, 2, 2), (2, 1, 1, 4), rows=2, at_any_size=True)
+def transposed_depthwise_conv(ops, x, kernel):
+    return ops.conv(x, kernel, input_dilation=(2, 1), padding=(1, 0), groups=2)
+
+
+@listed(OPERATIONS, (ROWS, 5, 2), (1, 1, 2), rows=2, at_any_size=True)
+def pools(ops, x, scale):
+    return ops.avg_pool(ops.max_pool(x * scale, (2,), 1), (3,), 2, padding="SAME", count_include_pad=False)
+
+
+@listed(VARIANTS, (ROWS, 3, 3, 1), rows=2)
+def avg_pool(ops, x):
+    return ops.avg_pool(x, (2, 2), (1, 2), padding=((1, 0), (0, 1)))
 
 
 @listed(OPERATIONS, (ROWS, 2), (2,), (2,), (ROWS, 2), rows=5, smoke=True)

@@ -23,7 +23,7 @@ def test_values_and_derivatives(case):
         return jax.jvp(case.value_and_gradient, (point,), (direction,))
 
     compiled = jax.jit(everything).lower(case.point, case.direction).compile()
-    assert not targets(compiled)
+    assert bool(targets(compiled)) == case.entry.at_any_size
     expected = (case.value, case.gradient), (case.jacobian @ case.direction, case.hessian @ case.direction)
     case.assert_close(compiled(case.point, case.direction), expected)
 
@@ -31,7 +31,8 @@ def test_values_and_derivatives(case):
 @pytest.mark.no_kernel
 def test_explain_says_so(case):
     entries = jx.explain(case.native, *case.operands)
-    assert entries and all(not entry.native and "too small" in entry.reason for entry in entries)
+    assert entries and all(entry.native != ("too small" in entry.reason) for entry in entries)
+    assert any(entry.native for entry in entries) == case.entry.at_any_size
 
 
 def test_a_native_backward_pass_reads_what_a_plain_forward_pass_saved(case):

@@ -98,5 +98,6 @@ void TestGemm(const Scope& scope);
 void TestRecurrent(const Scope& scope);
 void TestTeam(const Scope& scope);
 void TestTiles(const Scope& scope);
+void TestWindows(const Scope& scope);
 
 }  // namespace jax_xsmm

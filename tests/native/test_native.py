@@ -14,7 +14,7 @@ import pytest
 SOURCE = Path(__file__).resolve().parent
 BUILDS = SOURCE.parents[1] / "build" / "native"
 X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
-PROGRAM_TESTS = ["cores", "team", "blocking", "gemm", "dense", "brgemm", "batch_norm", "recurrent"]
+PROGRAM_TESTS = ["cores", "team", "blocking", "gemm", "dense", "brgemm", "batch_norm", "recurrent", "windows"]
 EMULATOR_TESTS = ["tiles", "emulated"]
 
 # The compiler, its flags, and more options for CMake. Optimising the instrumented kernels would take many minutes.

@@ -123,6 +123,17 @@ def test_drop_in_layers_learn_as_stock_flax_does(tmp_path, script):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_resnet_learns_the_digits():
+    output = output_of("train_resnet.py", "--steps=60", "--hidden=8", "--batch-size=32", "--learning-rate=0.03")
+    assert numbers_after("accuracy", output)[0] > 70
+
+
+@pytest.mark.slow
+def test_resnet_learns_as_well_with_winograd_as_without():
+    fast, exact = (numbers_after("accuracy", output_of("train_resnet.py", *flags))[0] for flags in ([], ["--exact"]))
+    assert min(fast, exact) > 97 and abs(fast - exact) < 1
+
+
 def test_int8_loses_under_one_point():
     output = output_of("quantize_mlp.py", "--steps=150", "--hidden=64")
     float32_accuracy, int8_accuracy = numbers_after("accuracy", output)

@@ -64,7 +64,7 @@ def test_specs_and_equations_do_not_use_native_forms():
 
 @pytest.mark.parametrize("folder", ["jax_xsmm/_core", "ffi/gemm", "ffi/base"])
 def test_the_core_knows_no_operation(folder):
-    names = r"\b(dense|batch_?norm|lstm|gru)\b"
+    names = r"\b(dense|batch_?norm|conv|lstm|gru)\b"
     assert not [name for name, text in sources(folder, ".py", ".cc", ".h") if re.search(names, text, re.IGNORECASE)]
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, normal, wide
-from support.every_target import inputs, training_step
+from support.every_target import inputs, training_step, window_inputs, window_step
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
@@ -74,6 +74,7 @@ def well_formed_calls():
 
     with mock.patch.object(jax.ffi, "ffi_lowering", recording):
         jax.jit(training_step(jx)).lower(*inputs())
+        jax.jit(window_step(jx)).lower(*window_inputs())
     return calls
 
 
@@ -89,6 +90,7 @@ def wrong_rank(call, rng):
 def wrong_size(call, rng):
     shape = rng.choice(call.buffers).shape
     axis = rng.randrange(call.attributes["groups"], len(shape))
+    axis = -1 if "geometry" in call.attributes else axis  # Any sizes in space are valid: the rest is padding.
     shape[axis] = rng.choice([0, shape[axis] + 1])
 
 
@@ -121,9 +123,11 @@ def missing_or_mistyped_attribute(call, rng):
 
 
 def attribute_out_of_range(call, rng):
-    name = rng.choice(sorted(call.attributes.keys() & {"groups", "activation", "compute", "cell", "post_ops"}))
+    name = rng.choice(
+        sorted(call.attributes.keys() & {"groups", "activation", "compute", "cell", "post_ops", "geometry"})
+    )
     code = rng.choice([-1, 9, 2**32, 2**32 + 1, -(2**63), 2**63 - 1])
-    call.attributes[name] = np.array([code], np.int64) if name == "post_ops" else np.int64(code)
+    call.attributes[name] = np.array([code], np.int64) if name in ("post_ops", "geometry") else np.int64(code)
 
 
 FAULTS = [

@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, buffers, normal, run_native, targets, wide
-from support.every_target import SPARSE, inputs, training_step
+from support.every_target import SPARSE, inputs, training_step, window_inputs, window_step
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
 
 pytestmark = pytest.mark.smoke
 
-# Written by `save`, `serialize_serving` and `serialize_later_buffers`, under jax 0.10.2 and with
+# Written by `save` and the `serialize` functions, under jax 0.10.2 and with
 # JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0. They stand for users' files: add others for a new target or
 # buffer, and keep these.
 SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport"
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 SAVED_LATER_BUFFERS = SAVED_PROGRAM.with_name("later_buffers_v2.jaxexport")
+SAVED_WINDOWS = SAVED_PROGRAM.with_name("windows_v1.jaxexport")
 TOLERANCE = 2e-5
 
 
@@ -56,8 +57,26 @@ def test_the_saved_training_step_gives_its_numbers(backend):
     assert_close(compiled(*operands), expected, TOLERANCE)
 
 
-def test_the_saved_training_step_uses_every_target():
-    assert set(targets(load()[0])) == set(_extension.targets())
+def serialize_windows():
+    exporting = jax.export.export(jax.jit(window_step(jx)), disabled_checks=jx.export_checks())
+    return exporting(*window_inputs()).serialize()
+
+
+@functools.cache
+def load_windows():
+    exported = jax.export.deserialize(bytearray(SAVED_WINDOWS.read_bytes()))
+    with jax.enable_x64():
+        expected = wide(jax.jit(window_step(jx.reference))(*wide(window_inputs())))
+    return jax.jit(exported.call).lower(*window_inputs()).compile(), expected
+
+
+def test_the_saved_step_with_windows_gives_the_right_numbers(backend):
+    compiled, expected = load_windows()
+    assert_close(compiled(*window_inputs()), expected, TOLERANCE)
+
+
+def test_the_saved_steps_use_every_target():
+    assert {*targets(load()[0]), *targets(load_windows()[0])} == set(_extension.targets())
 
 
 def serving(ops):
@@ -151,7 +170,7 @@ def test_other_platforms_get_the_reference(platform):
 def test_an_export_for_several_platforms_is_native_on_the_cpu():
     exported = export(platforms=["cpu", "cuda"], disabled_checks=jx.export_checks())
     compiled = jax.jit(exported.call).lower(*inputs()).compile()
-    assert set(targets(compiled)) == set(_extension.targets())
+    assert set(targets(compiled)) == set(targets(load()[0]))
     assert_close(compiled(*inputs()), in_float64(), TOLERANCE)
 
 

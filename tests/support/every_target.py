@@ -1,4 +1,4 @@
-"""One training step that calls every native target."""
+"""Two training steps that call every native target between them."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ WEIGHTS = {
 
 
 def training_step(ops):
-    """The loss and gradients of a model that uses every target, every cell and every layout of a kernel."""
+    """The loss and gradients with every cell, every layout of a kernel, and every target but the windows."""
     pack, sparse = (jx.pack, jx.compress(SPARSE)) if ops is jx else (lambda kernel, **_: kernel, SPARSE)
 
     def loss(weights, x):
@@ -55,3 +55,20 @@ def inputs():
     seeds = iter(range(1, 100))
     weights = {name: [normal(next(seeds), *shape, scale=0.5) for shape in shapes] for name, shapes in WEIGHTS.items()}
     return weights, normal(0, 6, 4, 5)
+
+
+def window_step(ops):
+    """The loss and gradients of a model that uses every target with a window."""
+
+    def loss(x, kernel, bias, depthwise):
+        y = ops.conv(x, kernel, bias, strides=(1, 2), dilation=(2, 1), activation="gelu")
+        y = ops.conv(y, depthwise, input_dilation=2, padding=1, groups=5)
+        y = ops.avg_pool(ops.max_pool(y, (3, 2), 2, padding="SAME"), (2, 2), 1, padding=((1, 0), (0, 0)))
+        return jnp.sin(y).sum()
+
+    return jax.value_and_grad(loss, (0, 1, 2, 3))
+
+
+def window_inputs():
+    shapes = (2, 6, 7, 3), (2, 3, 3, 5), (5,), (3, 3, 1, 5)
+    return [np.float32(np.sin(np.arange(np.prod(shape)) ** 2 % 1009).reshape(shape)) for shape in shapes]

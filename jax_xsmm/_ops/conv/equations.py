@@ -4,9 +4,10 @@ import jax
 import numpy as np
 
 from jax_xsmm._core import activations
+from jax_xsmm._core.activations import plus_bias
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.conv import spec
-from jax_xsmm._ops.product.equations import plus_bias, rounded
+from jax_xsmm._ops.product.equations import rounded
 
 
 def convolve(filter: spec.Filter, x: jax.Array, kernel: jax.Array, compute: np.dtype) -> jax.Array:

@@ -9,11 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xsmm._core import activations, arguments
-from jax_xsmm._core.activations import Activation
+from jax_xsmm._core.activations import Activation, plus_bias
 from jax_xsmm._core.arguments import static
 from jax_xsmm._core.sharding import on_auto_axes, on_shards, spec_of, unless_used
 from jax_xsmm._ops.kernels.layouts import Kernel, KernelLike, checked_kernel
-from jax_xsmm._ops.product.equations import plus_bias
 
 
 @jax.tree_util.register_dataclass

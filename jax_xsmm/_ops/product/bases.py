@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jax_xsmm._core import activations
+from jax_xsmm._core.activations import plus_bias
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays
 from jax_xsmm._core.native_call import Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
-from jax_xsmm._ops.product.equations import plus_bias
 
 _THREE = "x", "kernel", "y"
 

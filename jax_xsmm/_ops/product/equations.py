@@ -38,8 +38,4 @@ def multiply(left: jax.Array, right: jax.Array, compute: np.dtype) -> jax.Array:
     return jnp.matmul(rounded(left, compute), rounded(right, compute), precision=precision())
 
 
-def plus_bias(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return sums if bias is None else sums + jax.lax.broadcast_to_rank(bias.astype(sums.dtype), sums.ndim)
-
-
 Multiply = Callable[[jax.Array, jax.Array, np.dtype], jax.Array]

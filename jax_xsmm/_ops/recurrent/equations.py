@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_xsmm._core.activations import plus_bias
 from jax_xsmm._core.arguments import Arrays, sum_type
 from jax_xsmm._core.public import public_function
 from jax_xsmm._core.sharding import vary_together
 from jax_xsmm._ops.kernels.layouts import unpack
 from jax_xsmm._ops.product import equations as product
-from jax_xsmm._ops.product.equations import plus_bias
 from jax_xsmm._ops.recurrent import spec
 from jax_xsmm._ops.recurrent.cells import Gates, Step
 

@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <cmath>
+
+#include "harness.h"
+#include "layers/conv/conv.h"
+#include "layers/pool/pool.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr double kTolerance = 3e-5;
+constexpr double kRoundedTolerance = 1e-2;  // A computed value that is near a tie may round to either bfloat16.
+
+struct Link {
+  Index input, place, output;
+};
+
+// In the order of the outputs, and then of their places.
+std::vector<Link> Links(const Geometry& geometry) {
+  std::vector<Link> links;
+  for (Index output = 0; output < geometry.outputs(); ++output) {
+    for (Index place = 0; place < geometry.places(); ++place) {
+      Index outputs = output, places = place, input = 0, size = 1;
+      bool inside = true;
+      for (int i = kAxes - 1; i >= 0; --i) {
+        const Axis& axis = geometry.axes[i];
+        const Index at = outputs % axis.output * axis.stride + places % axis.window * axis.dilation - axis.padding;
+        inside &= at >= 0 && at % axis.input_dilation == 0 && at / axis.input_dilation < axis.input;
+        input += at / axis.input_dilation * size;
+        outputs /= axis.output, places /= axis.window, size *= axis.input;
+      }
+      if (inside) links.push_back({outputs * size + input, place, output});
+    }
+  }
+  return links;
+}
+
+// Any sizes are valid, since what lies outside the input is padding.
+Geometry AnyGeometry(Random& random, bool dilates) {
+  Geometry geometry{random.Pick({0, 1, 1, 2, 2, 3}), {}};
+  for (int i = random.Pick({0, 1, 1, 2}); i < kAxes; ++i) {
+    Axis& axis = geometry.axes[i];
+    axis.input = random.Below(3 + 7 * i) + !random.OneIn(20), axis.window = random.Pick({1, 2, 3, 3, 4});
+    axis.stride = random.Pick({1, 1, 2, 3}), axis.padding = random.Below(4) - 1;
+    if (dilates) axis.dilation = random.Pick({1, 1, 2}), axis.input_dilation = random.Pick({1, 1, 2, 3});
+    axis.output = axis.input * axis.input_dilation / axis.stride + random.Below(2);
+  }
+  return geometry;
+}
+
+Conv AnyConv(Random& random, double work) {
+  for (;;) {
+    Conv conv{AnyGeometry(random, true),
+              random.Pick({1, 1, 1, 3}),
+              random.Pick({1, 3, 4, 16, 17, 35}),
+              random.Pick({1, 5, 16, 33}),
+              random.FloatType(),
+              false,
+              random.AnyActivation(),
+              {},
+              {},
+              {}};
+    if (random.OneIn(4)) conv.groups = random.Pick({3, 16, 21}), conv.inputs = conv.outputs = 1;
+    if (random.OneIn(8)) conv.geometry.axes[1] = conv.geometry.axes[2] = {5, 5}, conv.geometry.axes[0] = {};
+    if (1.0 * conv.geometry.outputs() * conv.geometry.places() * conv.groups * conv.inputs * conv.outputs <= work) {
+      return conv;
+    }
+  }
+}
+
+// Large enough for Winograd's algorithm to pay, with tiles that overhang.
+Conv FastConv(Random& random) {
+  Conv conv{{3 + random.Below(2), {}},
+            1,
+            29 + random.Below(6),
+            29 + random.Below(6),
+            Type::kF32,
+            false,
+            random.AnyActivation(),
+            {},
+            {},
+            {}};
+  for (int i : {1, 2}) conv.geometry.axes[i] = {14 + random.Below(3), 15, 3, 1, 1, 1, random.Below(3)};
+  return conv;
+}
+
+void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool all_float32) {
+  const auto any_type = [&] { return all_float32 ? Type::kF32 : random.FloatType(); };
+  const Geometry& geometry = layer.geometry;
+  const Index inputs = layer.groups * layer.inputs, outputs = layer.groups * layer.outputs;
+  const Index depth = geometry.places() * layer.inputs;
+  const Array x = random.Floats(geometry.inputs() * inputs, any_type()), bias = random.Floats(outputs);
+  const Array kernel = random.Floats(depth * outputs, any_type(), 2 / std::sqrt(depth));
+  const Array dy = random.Floats(geometry.outputs() * outputs, any_type());
+  const Values seen_x = Rounded(x.values, layer.compute), seen_kernel = Rounded(kernel.values, layer.compute);
+  const std::vector<Link> links = Links(geometry);
+  const auto for_each_product = [&](auto body) {
+    for (const Link& link : links) {
+      for (Index c = 0; c < layer.inputs; ++c) {
+        for (Index k = 0; k < outputs; ++k) {
+          body(link.input * inputs + k / layer.outputs * layer.inputs + c,
+               (link.place * layer.inputs + c) * outputs + k, link.output * outputs + k);
+        }
+      }
+    }
+  };
+
+  Values y(dy.size()), kept(dy.size()), dz(dy.size()), dx(x.size()), dkernel(kernel.size()), dbias(outputs);
+  for_each_product([&](Index i, Index w, Index o) { y[o] += seen_x[i] * seen_kernel[w]; });
+  for (Index i = 0; i < dy.size(); ++i) {
+    const double z = y[i] + bias[i % outputs];
+    const auto [value, slope] = Activated(layer.activation, z);
+    y[i] = value, kept[i] = layer.activation == kGelu || layer.activation == kSilu ? z : value;
+    dbias[i % outputs] += dy[i] * slope, dz[i] = Rounded(dy[i] * slope, layer.compute);
+  }
+  for_each_product(
+      [&](Index i, Index w, Index o) { dx[i] += dz[o] * seen_kernel[w], dkernel[w] += dz[o] * seen_x[i]; });
+
+  const bool activates = layer.activation != Activation::kNone;
+  const double tolerance = activates && layer.compute == Type::kBf16 ? kRoundedTolerance : kTolerance;
+  const Type y_type = any_type();
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    Conv conv = layer;
+    conv.x = memory.Input(x), conv.kernel = memory.Input(kernel), conv.kept = memory.OutputIf(activates, y.size());
+    const Pointer result = memory.Output(y.size(), y_type);
+    ConvForward(backend, team, conv, memory.Input(bias).as<float>(), result);
+    ExpectClose("y", result, y, kTolerance);
+    ExpectClose("kept", conv.kept, kept, kTolerance);
+
+    if (activates) conv.kept = memory.Input(Array{Type::kF32, Rounded(kept, Type::kF32)});
+    const ConvGradients gradients{memory.Input(dy), memory.OutputIf(activates, y.size(), layer.compute),
+                                  memory.Output(x.size(), x.type), memory.Output(kernel.size(), kernel.type),
+                                  memory.Output(outputs)};
+    ConvBackward(backend, team, conv, gradients);
+    ExpectClose("dx", gradients.dx, dx, tolerance);
+    ExpectClose("dkernel", gradients.dkernel, dkernel, tolerance);
+    ExpectClose("dbias", gradients.dbias, dbias, kTolerance);
+  });
+}
+
+void CheckPools(const Scope& scope, Random& random) {
+  const Geometry geometry = AnyGeometry(random, false);
+  const Index channels = random.Pick({1, 3, 16, 21});
+  const Array x = random.Floats(geometry.inputs() * channels, random.FloatType());
+  const Array dy = random.Floats(geometry.outputs() * channels, x.type);
+  Values sums(dy.size()), spread(x.size()), routed(x.size());
+  std::vector<Index> largest(dy.size(), -1);
+  for (const Link& link : Links(geometry)) {
+    for (Index c = 0; c < channels; ++c) {
+      const Index i = link.input * channels + c, o = link.output * channels + c;
+      sums[o] += x[i] / 4, spread[i] += dy[o] / 4;
+      if (largest[o] < 0 || x[i] > x[largest[o]]) largest[o] = i;
+    }
+  }
+  for (Index o = 0; o < dy.size(); ++o) {
+    if (largest[o] >= 0) routed[largest[o]] += dy[o];
+  }
+
+  const Type place_type = random.Pick({Type::kU8, Type::kU16});
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    const auto forward = [&] { return Pooling{geometry, channels, memory.Input(x), memory.Output(dy.size(), x.type)}; };
+    const auto back = [&] {
+      return Pooling{geometry.Adjoint(), channels, memory.Input(dy), memory.Output(x.size(), x.type)};
+    };
+    const Pooling sum = forward(), adjoint = back(), max = forward(), gradient = back();
+    const Pointer places = memory.Output(dy.size(), place_type);
+    SumPool(backend, team, sum, 0.25), SumPool(backend, team, adjoint, 0.25);
+    MaxPool(backend, team, max, places), MaxPoolGradient(backend, team, gradient, places);
+    ExpectClose("sums", sum.to, sums, kTolerance);
+    ExpectClose("their gradient", adjoint.to, spread, kTolerance);
+    ExpectClose("the gradient of maxima", gradient.to, routed, kTolerance);
+    for (Index o = 0; o < dy.size(); ++o) {
+      Expect(Read(max.to, o) == (largest[o] < 0 ? -INFINITY : x[largest[o]]), "a maximum is wrong");
+    }
+  });
+}
+
+}  // namespace
+
+void TestWindows(const Scope& scope) {
+  ForEachCase(scope, [&](Random& random) {
+    CheckConv(scope, random, AnyConv(random, scope.work), false);
+    CheckPools(scope, random);
+  });
+  Scope few = scope;
+  few.cases = 1 + scope.cases / 50;
+  ForEachCase(few, [&](Random& random) { CheckConv(few, random, FastConv(random), true); });
+}
+
+}  // namespace jax_xsmm

@@ -40,7 +40,8 @@ def clipped_objective(logits: jax.Array, value: jax.Array, actions: jax.Array, a
 
 
 def ppo_gru(rows: int) -> Any:
-    agent, inputs = RecurrentAgent(), (normal(rows, 128), normal(128, rows, 16), normal(128, rows) > 2)
+    agent: Any = RecurrentAgent()
+    inputs = (normal(rows, 128), normal(128, rows, 16), normal(128, rows) > 2)
 
     def loss(params: Any, inputs: Any, actions: jax.Array, advantages: jax.Array) -> jax.Array:
         logits, value = agent.apply(params, *inputs)
@@ -52,11 +53,11 @@ def ppo_gru(rows: int) -> Any:
 def haiku_lstms() -> Any:
     import haiku as hk
 
-    @hk.without_apply_rng
-    @hk.transform
-    def network(x: jax.Array) -> jax.Array:
+    def unrolled(x: jax.Array) -> jax.Array:
         core = hk.DeepRNN([hk.LSTM(128), jax.nn.relu, hk.LSTM(128), hk.Linear(32)])
         return hk.dynamic_unroll(core, x, core.initial_state(x.shape[1]))[0]
+
+    network: Any = hk.without_apply_rng(hk.transform(unrolled))
 
     def loss(params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(network.apply(params, x), labels).mean()

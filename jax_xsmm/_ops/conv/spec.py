@@ -46,7 +46,7 @@ class Layer:
 def is_exact(precision: Any) -> bool:
     if is_algorithm(precision):
         raise ValueError(f"precision must be None or a jax.lax.Precision, got the algorithm {precision!r}")
-    given = jax.config.values["jax_default_matmul_precision"] if precision is None else precision
+    given = jax.default_matmul_precision.value if precision is None else precision
     return is_algorithm(given) or jax.lax.Precision.HIGHEST in map(jax.lax.Precision, jax.tree.leaves(given))
 
 

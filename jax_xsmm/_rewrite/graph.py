@@ -150,7 +150,7 @@ def _is_plain_call(equation: Any) -> bool:
     return not (placed or any(params["in_layouts"]) or any(params["out_layouts"]))
 
 
-def _is_jaxs_own(jaxpr: Any) -> bool:
+def is_jaxs_own(jaxpr: Any) -> bool:
     return Path(jaxpr.debug_info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
 
 
@@ -172,7 +172,7 @@ class _Builder:
         values.update(zip(jaxpr.invars, inputs))
         calls = Counter(id(one.params["jaxpr"]) for one in jaxpr.eqns if one.primitive.name == "jit")
         # JAX's own functions were traced for whoever called them first, so their lines are not this caller's.
-        borrows_line = caller is not None and _is_jaxs_own(jaxpr)
+        borrows_line = caller is not None and is_jaxs_own(jaxpr)
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [self._literal(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]

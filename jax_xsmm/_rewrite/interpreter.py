@@ -6,6 +6,7 @@ So no pattern needs to know who else reads its intermediate values, except to ju
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
+from jax_xsmm._rewrite.channels import Arrays
 from jax_xsmm._rewrite.graph import Graph, Node, Value, opened
 
 ACCELERATED = "jax_xsmm_accelerated"  # The name scope of a rewritten program.
@@ -27,6 +29,7 @@ class Replacement(NamedTuple):
     outputs: Sequence[Value]
     function: Callable[..., Sequence[jax.Array]]
     by_products: Sequence[Value] = ()  # Those of the outputs that the program made from only some of the inputs.
+    channels: range = range(0)  # The axes of the first output that the kernels had last.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +76,20 @@ class _Step:
     def ends(self) -> Node | Replacement:
         return self.found if isinstance(self.found, Replacement) else self.node
 
-    def run(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+    def run(self, env: Arrays, makers: dict[Value, "_Step"]) -> None:
         source = self.node.source
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names), self.node.equation.ctx.manager:
             if isinstance(self.found, Replacement):
-                return self.found.function(*arrays)
-            with noting(self.found):
-                return bind(self.node, arrays)
+                results, channels = self.found.function(*map(env.read, self.found.inputs)), self.found.channels
+            else:
+                with noting(self.found):
+                    if env.run_in_place(self.node, functools.partial(bind, self.node)):
+                        return
+                    results, channels = bind(self.node, [*map(env.read, self.node.inputs)]), range(0)
+            for value, array in zip(self.ends.outputs, results, strict=True):
+                if makers.get(value) is self:
+                    env.write(value, array, channels if value is self.ends.outputs[0] else range(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,12 +132,10 @@ class Rewriter:
                 site.replaced.update(step.found.outputs)
                 by_products += step.found.by_products
 
-        env = dict(zip(graph.inputs, arrays, strict=True))
-        for value in env:
+        env = Arrays()
+        for value, array in zip(graph.inputs, arrays, strict=True):
+            env.write(value, array)
             makers.pop(value, None)
-
-        def read(values: Sequence[Value]) -> list[Any]:
-            return [env[value] if value.known is None else value.known for value in values]
 
         try:
             schedule = list(_schedule(graph, steps, makers))
@@ -136,9 +143,8 @@ class Rewriter:
             makers.update({value: steps[graph.makers[value]] for value in by_products})
             schedule = list(_schedule(graph, steps, makers))
         for step in schedule:
-            results = zip(step.ends.outputs, step.run(read(step.ends.inputs)), strict=True)
-            env.update({value: array for value, array in results if makers.get(value) is step})
-        return read(graph.outputs)
+            step.run(env, makers)
+        return [*map(env.read, graph.outputs)]
 
 
 class _Circular(Exception):

@@ -50,6 +50,10 @@ class View:
         """The same part of an operand or a result of an element-wise primitive."""
         return View.of(value, self.labels, self.window)
 
+    def axes(self, label: int) -> range:
+        """The one with this label, or none."""
+        return range(axis := self.labels.index(label), axis + 1) if label in self.labels else range(0)
+
     def shifted(self, value: Value, offset: int) -> "View":
         assert self.window
         return View.of(value, self.labels, dataclasses.replace(self.window, start=self.window.start + offset))
@@ -121,14 +125,19 @@ def origin(graph: Graph, view: View) -> View:
     return view
 
 
+def moved_by(view: View, node: Node) -> View | None:
+    """The same elements in the result of a node that reads them, if it only moves them."""
+    if node.name not in RESHAPES:
+        return None
+    if node.name == "transpose":
+        later: View | None = View.of(node.outputs[0], [view.labels[axis] for axis in node.params["permutation"]])
+    else:
+        later = _relabelled(view, node.outputs[0])
+    return later if later and before(later, node) == view else None
+
+
 def after(graph: Graph, view: View) -> View:
     """The same elements, as late as their only reader just moves them."""
-    while (node := graph.only_reader(view.value)) and node.name in RESHAPES:
-        if node.name == "transpose":
-            later: View | None = View.of(node.outputs[0], [view.labels[axis] for axis in node.params["permutation"]])
-        else:
-            later = _relabelled(view, node.outputs[0])
-        if later is None or before(later, node) != view:
-            break
+    while (node := graph.only_reader(view.value)) and (later := moved_by(view, node)):
         view = later
     return view

@@ -208,4 +208,5 @@ def _replacement(graph: Graph, algebra: _Normalization, layer: _Layer) -> Replac
 
     outputs = [view.value for view in (result, *means, *variances)]
     specs = [value.aval.sharding.spec for value in outputs]
-    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs), outputs[1:])
+    last = result.axes(order[-1])
+    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs), outputs[1:], last)

@@ -1,6 +1,6 @@
 """Convolutions in any order of axes, with the bias and the activation that follow, and their gradients.
 
-A program with channels first is transposed into and out of each layer. XLA cancels what lies between two of them.
+A program with channels first is transposed into and out of each layer. XLA cancels the transpositions that meet.
 """
 
 from collections.abc import Sequence
@@ -64,7 +64,9 @@ def _as_layer(node: Node, site: Site, geometry: Geometry, compute: np.dtype) -> 
         return [result.written(y, [rows, *pixels, features])]
 
     specs, operands = [result.value.aval.sharding.spec], node.inputs + ([bias.value] if bias else [])
-    return Replacement(operands, [result.value], lambda *arrays: on_auto_axes(function, arrays, specs))
+    return Replacement(
+        operands, [result.value], lambda *arrays: on_auto_axes(function, arrays, specs), channels=result.axes(features)
+    )
 
 
 def _as_kernel_gradient(node: Node, geometry: Geometry, compute: np.dtype) -> Replacement:
@@ -107,6 +109,8 @@ def find_convolution(node: Node, site: Site) -> Replacement | str:
     except Unknown as unknown:
         return str(unknown)
     sums_over_first_axis = params["dimension_numbers"].lhs_spec[1] == 0 and params["feature_group_count"] == 1
-    if params["batch_group_count"] > 1 or sums_over_first_axis:
+    sums = after(site.graph, View.whole(node.outputs[0]))
+    has_bias = bias_after(site, sums, [params["dimension_numbers"].out_spec[1]])
+    if params["batch_group_count"] > 1 or sums_over_first_axis and not has_bias:
         return _as_kernel_gradient(node, geometry, compute)
     return _as_layer(node, site, geometry, compute)

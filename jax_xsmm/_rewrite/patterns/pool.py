@@ -25,7 +25,7 @@ class _Images:
 
     batch: Sequence[int]
     space: Sequence[int]
-    channels: Sequence[int]
+    channels: range
     geometry: Geometry
 
     def read(self, array: jax.Array) -> jax.Array:
@@ -61,7 +61,10 @@ def _replacement(
     def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return [images.written(pool(*map(images.read, arrays)), result.shape)]
 
-    return Replacement(inputs, [result], lambda *arrays: on_auto_axes(function, arrays, [result.aval.sharding.spec]))
+    specs = [result.aval.sharding.spec]
+    return Replacement(
+        inputs, [result], lambda *arrays: on_auto_axes(function, arrays, specs), channels=images.channels
+    )
 
 
 @pattern("reduce_window_max")

@@ -19,7 +19,7 @@ from training import PyTree
 
 class ResNet(nn.Module):
     width: int
-    precision: jax.lax.PrecisionLike
+    precision: str | None
 
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool = False) -> jax.Array:

@@ -20,6 +20,7 @@ os.environ["JAX_XSMM_ALWAYS_NATIVE"] = "1"  # Most test cases are so small that 
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
+from jax.interpreters import mlir  # noqa: E402
 
 import jax_xsmm as jx  # noqa: E402
 from jax_xsmm import _extension  # noqa: E402
@@ -46,6 +47,13 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # The check for leaked tracers collects all garbage, and need not walk the modules each time.
+
+
+def pytest_runtest_teardown():
+    """JAX's caches keep an MLIR context for each program, and each one alive makes the next slower to fill."""
+    if mlir.ir.Context._get_live_count() > 600:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -94,7 +94,8 @@ def own_kernel(kernel: torch.Tensor, transposed: bool) -> torch.Tensor:
 
 
 def _conv(case: Case, tensors: Tensors) -> Forward:
-    window, operands = case.window, [tensors.get("x", tensors.get("image")), tensors["kernel"], tensors["bias"]]
+    window = case.window
+    operands = tensors["image" if case.variant == "first" else "x"], tensors["kernel"], tensors["bias"]
     if case.variant == "transposed":
         padding = window.size - 1 - window.padding
         return lambda: functional.conv_transpose2d(*operands, window.input_dilation, padding).relu_()
@@ -108,7 +109,7 @@ def _pool(case: Case, tensors: Tensors) -> Forward:
 
 
 def _batch_norm(case: Case, tensors: Tensors) -> Forward:
-    arguments = [tensors.get(name) for name in ("x", "mean", "var", "scale", "offset")]
+    arguments = tensors["x"], tensors.get("mean"), tensors.get("var"), tensors["scale"], tensors["offset"]
     training, residual = case.variant != "inference", tensors["residual"]
     return lambda: functional.batch_norm(*arguments, training=training, eps=EPSILON).add_(residual).relu_()
 

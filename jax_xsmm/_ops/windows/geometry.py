@@ -57,7 +57,7 @@ class Geometry(tuple[Axis, ...]):
 
 
 def _for_each(value: Any, count: int) -> Sequence[Any]:
-    return value if isinstance(value, Sequence) or getattr(value, "ndim", 0) else [value] * count
+    return value if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0 else [value] * count
 
 
 def integers(name: str, value: Any, count: int, least: float = 1) -> Shape:

@@ -75,6 +75,11 @@ def loss_of(model: Function) -> Function:
     return lambda weights, x: (model(weights, x) ** 2).sum()
 
 
+def _half_of_vjp(model: Any, w: Any, x: jax.Array) -> jax.Array:
+    y, pullback = jax.vjp(model, w, x)
+    return pullback(y)[1]
+
+
 # Each turns a function of weights and data into the one that is timed.
 MODES: dict[str, Callable[[Function], Function]] = {
     "forward": lambda model: model,
@@ -84,7 +89,7 @@ MODES: dict[str, Callable[[Function], Function]] = {
         lambda w, x: jax.jvp(lambda w: jax.grad(loss_of(model))(w, x), [w], [jax.tree.map(jnp.sin, w)])
     ),
     "penalty": lambda model: jax.grad(loss_of(jax.grad(loss_of(model), 1))),
-    "half_of_vjp": lambda model: lambda w, x: (lambda y, pullback: pullback(y)[1])(*jax.vjp(model, w, x)),
+    "half_of_vjp": lambda model: partial(_half_of_vjp, model),
     "dots_saveable": lambda model: jax.value_and_grad(
         loss_of(jax.checkpoint(model, policy=jax.checkpoint_policies.dots_saveable))
     ),

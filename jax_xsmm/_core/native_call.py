@@ -80,10 +80,12 @@ def _lower(
             "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out, batch_axes)),
         }
     typed = {name: _typed(value) for name, value in attributes}
+    layouts = [_row_major(aval.shape) for aval in ctx.avals_in]
+    sources = {result: operand for operand, result in reused}
     lowering = jax.ffi.ffi_lowering(
         TARGET_PREFIX + target,
-        operand_layouts=[_row_major(aval.shape) for aval in ctx.avals_in],
-        result_layouts=[_row_major(aval.shape) for aval in ctx.avals_out],
+        operand_layouts=layouts,
+        result_layouts=[layouts[sources[index]] if index in sources else None for index in range(len(ctx.avals_out))],
         operand_output_aliases=dict(reused),
         extra_attributes=extra,
     )

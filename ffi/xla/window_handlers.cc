@@ -9,11 +9,14 @@ namespace {
 
 constexpr double kWorkPerTap = 8;  // Multiply-adds that take as long as a pool does to read one element.
 
-// Images always have three spatial axes. "geometry" holds, for each, its stride, dilation, input dilation and low
+// Images have one to three spatial axes. "geometry" holds, for each, its stride, dilation, input dilation and low
 // padding. What the outputs read past the end of the input is padding too.
 class WindowCall {
  public:
-  explicit WindowCall(Call& call) : call_(call) {}
+  explicit WindowCall(Call& call) : call_(call), numbers_(call.Integers("geometry")), axes_(numbers_.size() / 4) {
+    const bool fits = axes_ >= 1 && axes_ <= kAxes && numbers_.size() % 4 == 0;
+    Call::Require(fits, "geometry", "must hold four numbers for each axis");
+  }
 
   Array In(std::string_view name, bool is_result, bool required = true, Types types = kFloats) {
     return Image(name, is_result, required, types, in_, in_channels);
@@ -24,15 +27,13 @@ class WindowCall {
 
   // Once the buffers have given the sizes.
   Geometry geometry() const {
-    const std::span<const int64_t> numbers = call_.Integers("geometry");
-    Call::Require(numbers.size() == 4 * kAxes, "geometry", "must hold four numbers for each axis");
     Geometry geometry{batch_, {}};
-    for (int i = 0; i < kAxes; ++i) {
-      const auto own = numbers.subspan(4 * i, 4);
+    for (int i = 0; i < axes_; ++i) {
+      const auto own = numbers_.subspan(4 * i, 4);
       const bool steps = std::all_of(own.begin(), own.end() - 1, [](int64_t n) { return n >= 1 && n <= kLongestStep; });
       Call::Require(steps && own[3] >= -kWidestPadding && own[3] <= kWidestPadding, "geometry", "is out of range");
       Call::Require(window[i] >= 1, "the window", "is empty");
-      geometry.axes[i] = {in_[i], out_[i], window[i], own[0], own[1], own[2], own[3]};
+      geometry.axes[kAxes - axes_ + i] = {in_[i], out_[i], window[i], own[0], own[1], own[2], own[3]};
     }
     return geometry;
   }
@@ -41,15 +42,22 @@ class WindowCall {
   const Size in_channels, out_channels;
 
  protected:
+  Array Buffer(std::string_view name, bool is_result, bool required, Types types, Shape shape) {
+    return is_result ? call_.Result(name, types, shape, required) : call_.Operand(name, types, shape, required);
+  }
+
   Call& call_;
+  const std::span<const int64_t> numbers_;
+  const Index axes_;
 
  private:
   static constexpr int64_t kLongestStep = 1 << 20, kWidestPadding = int64_t{1} << 40;
 
   Array Image(std::string_view name, bool is_result, bool required, Types types, const Size (&sizes)[kAxes],
               const Size& channels) {
-    const Shape shape = {batch_, sizes[0], sizes[1], sizes[2], channels};
-    return is_result ? call_.Result(name, types, shape, required) : call_.Operand(name, types, shape, required);
+    if (axes_ == 1) return Buffer(name, is_result, required, types, {batch_, sizes[0], channels});
+    if (axes_ == 2) return Buffer(name, is_result, required, types, {batch_, sizes[0], sizes[1], channels});
+    return Buffer(name, is_result, required, types, {batch_, sizes[0], sizes[1], sizes[2], channels});
   }
 
   const Size batch_, in_[kAxes], out_[kAxes];
@@ -60,8 +68,9 @@ class ConvCall : public WindowCall {
   explicit ConvCall(Call& call) : WindowCall(call), activation(ActivationOf(call)) {}
 
   Array Kernel(std::string_view name, bool is_result, bool required = true) {
-    const Shape shape = {window[0], window[1], window[2], inputs_, out_channels};
-    return is_result ? call_.Result(name, kFloats, shape, required) : call_.Operand(name, kFloats, shape, required);
+    if (axes_ == 1) return Buffer(name, is_result, required, kFloats, {window[0], inputs_, out_channels});
+    if (axes_ == 2) return Buffer(name, is_result, required, kFloats, {window[0], window[1], inputs_, out_channels});
+    return Buffer(name, is_result, required, kFloats, {window[0], window[1], window[2], inputs_, out_channels});
   }
 
   // Without its arrays. A call that wants only the bias's gradient has neither images of x nor a kernel.
@@ -95,10 +104,11 @@ class PoolCall : public WindowCall {
   explicit PoolCall(Call& call) : WindowCall(call) {
     const std::span<const int64_t> sizes = call.Integers("window");
     const auto fits = [](int64_t size) { return size >= 1 && size <= kMostPlaces; };
-    Call::Require(
-        sizes.size() == kAxes && std::all_of(sizes.begin(), sizes.end(), fits) && fits(sizes[0] * sizes[1] * sizes[2]),
-        "window", "is out of range");
+    Call::Require(Index(sizes.size()) == axes_ && std::all_of(sizes.begin(), sizes.end(), fits), "window",
+                  "is out of range");
+    std::fill_n(window, kAxes, Size(1));
     std::transform(sizes.begin(), sizes.end(), window, [](int64_t size) { return Size(size); });
+    Call::Require(fits(window[0] * window[1] * window[2]), "window", "has too many places");
   }
 
   Array Places(bool is_result, bool required) {

@@ -14,7 +14,6 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.conv import equations, spec
 from jax_xsmm._ops.product.bases import Bilinear, FusedLayer
 from jax_xsmm._ops.product.equations import rounded
-from jax_xsmm._ops.windows.native import slide
 
 # XLA's convolutions are calls too, and inside a loop their gradients are very slow at any size.
 _LEAST_WORK = 0
@@ -28,8 +27,8 @@ def _work(filter: spec.Filter, batch: int) -> float:
 
 
 def _slide(call: NativeCall, which: str, filter: spec.Filter, operands: Arrays, results: Specs, **codes: int) -> Arrays:
-    options = {"feature_groups": filter.groups, "exact": int(filter.exact)}
-    return slide(call, f"conv_{which}", filter.geometry, operands, results, **options, **codes)
+    options = {"geometry": filter.geometry.attribute, "feature_groups": filter.groups, "exact": int(filter.exact)}
+    return call(f"conv_{which}", operands, results, **options, **codes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,6 @@ from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.pool import equations, spec
 from jax_xsmm._ops.windows.geometry import Geometry
-from jax_xsmm._ops.windows.native import in_three_axes, slide
 
 _MOST_PLACES = 0xFFFF  # In a window.
 _WORK_PER_TAP = 32  # XLA's windows are loops over single numbers.
@@ -37,8 +36,8 @@ class _Pool(Operation):
         return {name: self._image(name, inputs) for name in self.forgets()}
 
     def _slide(self, call: NativeCall, target: str, operands: Arrays, results: Specs, **attributes: float) -> Arrays:
-        window = in_three_axes(self.geometry).each("window")
-        return slide(call, target, self.geometry, operands, results, window=window, **attributes)
+        window = self.geometry.each("window")
+        return call(target, operands, results, geometry=self.geometry.attribute, window=window, **attributes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,6 +50,11 @@ class Geometry(tuple[Axis, ...]):
         return tuple((axis.low, axis.high) for axis in self)
 
     @property
+    def attribute(self) -> Shape:
+        """As the native targets take it."""
+        return tuple(number for axis in self for number in (axis.stride, axis.dilation, axis.input_dilation, axis.low))
+
+    @property
     def reason_to_fall_back(self) -> str | None:
         if any(jax.export.is_symbolic_dim(number) for axis in self for number in axis):
             return "the image's size is symbolic"

@@ -113,3 +113,13 @@ def test_empty_axes(pool, shape, result):
 def test_bad_windows(window, error, message):
     with pytest.raises(error, match=message):
         jx.max_pool(np.ones((4, 4, 2)), window, 1)
+
+
+def test_chained_calls_copy_no_image():
+    def loss(x, kernel):
+        return jx.avg_pool(jx.conv(jx.max_pool(jx.conv(x, kernel), (2, 2), 1), kernel), (2, 2), 1).sum()
+
+    operands = normal(0, 3, 10, 6, 8), normal(1, 3, 3, 8, 8)
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*operands).compile()
+    assert " copy(" not in compiled.as_text()
+    jax.block_until_ready(compiled(*operands))

@@ -90,8 +90,10 @@ def wrong_rank(call, rng):
 def wrong_size(call, rng):
     shape = rng.choice(call.buffers).shape
     axis = rng.randrange(call.attributes["groups"], len(shape))
-    axis = -1 if "geometry" in call.attributes else axis  # Any sizes in space are valid: the rest is padding.
-    shape[axis] = rng.choice([0, shape[axis] + 1])
+    if "geometry" in call.attributes:  # Any sizes in space are valid, and XLA drops a call whose one result is empty.
+        shape[-1] += 1
+    else:
+        shape[axis] = rng.choice([0, shape[axis] + 1])
 
 
 def wrong_group_size(call, rng):

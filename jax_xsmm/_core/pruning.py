@@ -12,7 +12,8 @@ from jax.interpreters import partial_eval
 from jax_xsmm._core.passes import PRIMITIVES, Forward, forward_p
 
 
-def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: Sequence[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    equation = others[-1]  # Newer releases of JAX pass the live inputs before it.
     if not any(used):
         return [False] * len(equation.invars), None
     step = equation.params["step"]

@@ -72,7 +72,7 @@ def silu_dense(ops, x, kernel, bias):
     return ops.dense(x, kernel, bias, activation="silu")
 
 
-@listed(OPERATIONS, (ROWS, 3, 2), (2, 2, 2), (2,), rows=2, smoke=True, at_any_size=True)
+@listed(OPERATIONS, (ROWS, 3, 2), (2, 2, 2), (2,), rows=2, at_any_size=True)
 def conv(ops, x, kernel, bias):
     return ops.conv(x, kernel, bias, strides=2, activation="tanh")
 
@@ -92,7 +92,7 @@ def avg_pool(ops, x):
     return ops.avg_pool(x, (2, 2), (1, 2), padding=((1, 0), (0, 1)))
 
 
-@listed(OPERATIONS, (ROWS, 2), (2,), (2,), (ROWS, 2), rows=5, smoke=True)
+@listed(OPERATIONS, (ROWS, 2), (2,), (2,), (ROWS, 2), rows=5)
 def batch_norm(ops, x, scale, bias, residual):
     return ops.batch_norm(x, scale, bias, residual=residual, activation="relu")
 

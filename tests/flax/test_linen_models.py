@@ -13,8 +13,6 @@ from support.flax_cases import INPUTS, X, assert_same, run, scrambled
 import jax_xsmm as jx
 from jax_xsmm import linen as xnn
 
-pytestmark = pytest.mark.smoke
-
 KEY = jax.random.key(0)
 FORWARD = {"dense_forward", "batch_normalize", "recurrent_forward"}
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import ad
 
-from jax_xsmm._core.arguments import Arrays, Shape
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape
+from jax_xsmm._core.fallback import FALLBACK
 from jax_xsmm._core.operation import Names, Operation, Role
 from jax_xsmm._core.passes import Backward, Forward, Pass, Tangent, backward_p, forward_p, tangent_p
 from jax_xsmm._core.sharding import vary_together
@@ -56,9 +56,15 @@ def _jvp_by_rules(inputs: Sequence[Any], tangents: Sequence[Any], *, step: Pass)
 
 def _sum_to(gradient: jax.Array, shape: Shape) -> jax.Array:
     """An operand that served several groups gets the sum of their gradients."""
-    if gradient.shape == shape:
+    if not (shared := [axis for axis, (size, own) in enumerate(zip(gradient.shape, shape)) if size != own]):
         return gradient
-    return gradient.sum(np.flatnonzero(np.not_equal(gradient.shape, shape)).tolist(), keepdims=True)
+    # As a product, since XLA's sum along a short outer axis takes up to a hundred times as long.
+    ones = jnp.ones([gradient.shape[axis] for axis in shared], gradient.dtype)
+    with jax.named_scope(FALLBACK):
+        sums = jnp.tensordot(
+            ones, gradient, ([*range(len(shared))], shared), precision="highest", preferred_element_type=FLOAT32
+        )
+    return sums.astype(gradient.dtype).reshape(shape)
 
 
 def _pull_back(step: Pass, kept: Arrays, cotangents: Arrays, names: Names, inputs: Sequence[Any]) -> list[Any]:

@@ -1,14 +1,14 @@
 """`vmap`. It acts before anything is differentiated, so `grad(vmap(f))` builds no weight gradient per example."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_xsmm._core.native_call import Spec
+from jax_xsmm._core.native_call import Spec, Specs
 from jax_xsmm._core.passes import PRIMITIVES, Pass, Tangent
 from jax_xsmm._core.sharding import vary_together
 
@@ -16,7 +16,7 @@ Axes = Sequence[int | None]
 
 
 def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tuple[list[jax.Array], Axes]:
-    """The mapped axis joins the rows if only they are mapped and nothing sums over them, and else the groups."""
+    """The mapped axis joins the rows, or the columns, if all that it changes has them. Else it joins the groups."""
     mapped = {name for name, axis in zip(step.inputs, axes) if axis is not None}
     if not mapped:
         outputs = list(step.bind(inputs).values())
@@ -27,27 +27,38 @@ def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tu
         return outputs, [0] * len(outputs)
 
     stacks = [array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(inputs, axes)]
-    specs = step.specs([Spec(stack.shape[1:], stack.dtype) for stack in stacks])
-    rows = {name: axis + step.groups for name, (axis, *_) in step.operation.buffers.items() if axis is not None}
-    changing = {*mapped, *specs}
-    if not (step.operation.joins_rows(step.groups) and changing <= rows.keys()):
-        if step.operation.maps_by_rules(changing):
-            return jax.vmap(step.by_rules, tuple(axes))(*inputs), [0] * len(specs)
-        return list(dataclasses.replace(step, groups=step.groups + 1).bind(stacks).values()), [0] * len(specs)
-
+    members = [Spec(stack.shape[1:], stack.dtype) for stack in stacks]
+    operation, specs = step.operation, step.specs(members)
     size = next(array.shape[axis] for array, axis in zip(inputs, axes) if axis is not None)
+    rows = {name: one.row_axis for name, one in operation.buffers.items() if one.row_axis is not None}
+    columns = {name: one.column_axis for name, one in operation.buffers.items() if one.column_axis is not None}
+    changing = {*mapped, *specs}
+    if changing <= rows.keys() and operation.joins_rows(step.groups):
+        return _folded(step, stacks, size, rows, specs)
+    if operation.maps_by_rules(changing):
+        return jax.vmap(step.by_rules, tuple(axes))(*inputs), [0] * len(specs)
+    if changing <= columns.keys() and (wider := operation.side_by_side(size, step.members(members))):
+        return _folded(dataclasses.replace(step, operation=wider), stacks, size, columns, specs)
+    return list(dataclasses.replace(step, groups=step.groups + 1).bind(stacks).values()), [0] * len(specs)
+
+
+def _folded(
+    step: Pass, stacks: Sequence[jax.Array], size: int, own_axes: Mapping[str, int], specs: Specs
+) -> tuple[list[jax.Array], Axes]:
+    """One pass, with the members one after another along these axes. `specs` are of one member's outputs."""
+    axes = {name: axis + step.groups for name, axis in own_axes.items()}
 
     def fold(name: str, stack: jax.Array) -> jax.Array:
-        if name not in rows:
+        if name not in axes:
             return stack[0]
-        full = jnp.moveaxis(jnp.broadcast_to(stack, (size, *stack.shape[1:])), 0, rows[name])
-        return jax.lax.collapse(full, rows[name], rows[name] + 2)
+        full = jnp.moveaxis(jnp.broadcast_to(stack, (size, *stack.shape[1:])), 0, axes[name])
+        return jax.lax.collapse(full, axes[name], axes[name] + 2)
 
     def unfold(name: str, array: jax.Array) -> jax.Array:
-        return array.reshape(*specs[name].shape[: rows[name]], size, *specs[name].shape[rows[name] :])
+        return array.reshape(*specs[name].shape[: axes[name]], size, *specs[name].shape[axes[name] :])
 
     folded = step.bind(list(map(fold, step.inputs, stacks)))
-    return list(map(unfold, folded, folded.values())), [rows[name] for name in folded]
+    return list(map(unfold, folded, folded.values())), [axes[name] for name in folded]
 
 
 for _primitive in PRIMITIVES:

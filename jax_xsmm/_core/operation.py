@@ -134,6 +134,10 @@ class Operation(abc.ABC):
         """Whether a `vmap` that changes these buffers, not all with rows, does better on its parts than on groups."""
         return False
 
+    def side_by_side(self, count: int, operands: Specs) -> "Operation | None":
+        """The operation with the columns of this many members, if that does better than a group for each."""
+        return None
+
     def factors(self) -> tuple[str, str] | None:
         """The operands of the product that a `checkpoint` policy takes it for."""
         return None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
-from support import assert_close, seeded, targets, wide
+from support import assert_close, normal, seeded, targets, wide
 
 import jax_xsmm as jx
 
@@ -149,3 +149,20 @@ def test_any_nest_of_vmap_and_grad(backend, kind, dtype):
         assert_close(compiled(arrays), expected, TOLERANCES[program.dtype])
 
     agrees()
+
+
+@pytest.mark.parametrize("outputs, calls_in_groups", [(1, False), (3, False), (9, True)])
+@pytest.mark.parametrize("bias_axis", [0, None])
+def test_narrow_members_that_share_their_input_are_columns_of_one_layer(outputs, calls_in_groups, bias_axis):
+    def step(ops, *arrays):
+        layer = jax.vmap(functools.partial(ops.dense, activation="gelu"), (None, 2, bias_axis))
+        return jax.value_and_grad(lambda *arrays: jnp.sin(layer(*arrays) + np.arange(outputs)).sum(), (0, 1, 2))(
+            *arrays
+        )
+
+    arrays = normal(0, 14, 13), normal(1, 13, outputs, 5), normal(2, *[5][: bias_axis == 0], outputs)
+    lowered = jax.jit(functools.partial(step, jx)).lower(*arrays)
+    assert ("tensor<5x14x13xf32>" in lowered.as_text()) == calls_in_groups
+    with jax.enable_x64():
+        expected = jax.jit(functools.partial(step, jx.reference))(*wide(arrays))
+    assert_close(lowered.compile()(*arrays), expected, TOLERANCES["float32"])

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+import jax.export
 
 from jax_xsmm._core.arguments import FLOAT32, Arrays, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
@@ -20,6 +21,7 @@ from jax_xsmm._ops.product.equations import rounded
 
 # A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
 _DWARFS = 16
+_NARROW = 4  # Times fewer columns than rows and inputs.
 # XLA fuses a layer's neighbours into its own bias and activation, which a foreign call takes this much work to make up.
 _LEAST_GAINFUL_WORK = 1 << 20
 
@@ -52,6 +54,16 @@ class Dense(FusedLayer):
     def maps_by_rules(self, changing: set[str]) -> bool:
         """Members that share the kernel are rows of one product, though their biases differ."""
         return not changing & {name for one in self.kernel.declare() for name in (one.name, derivative(one.name))}
+
+    def side_by_side(self, count: int, operands: Specs) -> "Dense | None":
+        """Narrow members that share `x` read it once, and sum its gradient in the product. Their kernels are copied."""
+        inputs, outputs = self.kernel.shape
+        rows = operands["x"].shape[0]
+        if any(map(jax.export.is_symbolic_dim, (count, rows, inputs, outputs))) or "kernel" not in operands:
+            return None
+        if _NARROW * outputs > min(rows, inputs):
+            return None
+        return dataclasses.replace(self, kernel=dataclasses.replace(self.kernel, shape=(inputs, count * outputs)))
 
     def _sums(self, operands: Arrays) -> jax.Array:
         return product.multiply(operands["x"], self.kernel.plain(operands), self.compute, self.least_work)

@@ -23,7 +23,10 @@ class Tables {
     const Index pattern = spans_blocks ? shape_.channel_blocks * block_run : shape_.block_channels;
     norm_.runs = spans_blocks ? 1 : shape_.channel_blocks;
     norm_.run = norm_.runs == 1 ? shape_.size() : block_run;
-    norm_.period = std::min(pattern < 256 ? std::lcm(pattern, kPanel) : pattern, norm_.run);
+    // A table that is repeated to whole vectors must be used often enough to pay for making it.
+    const Index whole = std::lcm(pattern, kPanel);
+    const bool repeats_pay = pattern < kPanel || (pattern < 256 && norm_.run >= 8 * whole);
+    norm_.period = std::min(repeats_pay ? whole : pattern, norm_.run);
 
     channel_.resize(norm_.runs * norm_.period);
     const Index width = shape_.block_channels, repeats = spans_blocks ? shape_.inner : norm_.period / pattern;

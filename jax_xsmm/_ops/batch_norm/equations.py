@@ -113,6 +113,8 @@ def tangents(layer: Layer, kept: Arrays, positive: jax.Array | None, moving: Arr
     dz = jnp.broadcast_to(dz, normalized.shape)
     if positive is not None:
         dy = jnp.where(positive, dz, 0)
+    elif "y" in kept:
+        dy = activations.push(layer.activation, clean(kept["y"]), dz)
     else:
         z = _before_activation(layer, normalized, None if layer.residual is None else clean(layer.residual))
         dy = jax.jvp(lambda z: activations.activate(layer.activation, z), [z], [dz])[1]

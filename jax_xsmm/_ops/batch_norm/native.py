@@ -19,7 +19,7 @@ from jax_xsmm._ops.batch_norm import equations, spec
 from jax_xsmm._ops.batch_norm.statistics import Statistics, inverse_deviation, large_unit, merge_stacked
 from jax_xsmm._ops.batch_norm.view import Squeezed, View
 
-_WORK_PER_ELEMENT = 8
+_WORK_PER_ELEMENT = 256  # XLA takes the equations in many passes, and sums over a few rows slowly.
 _OPERANDS = [
     Operand("x", Role.INPUT, row_axis=0),
     Operand("mask", Role.FLAGS, row_axis=0),
@@ -89,6 +89,7 @@ class BatchNorm(Operation):
     activation: str | None
     epsilon: float
     has_residual: bool
+    dtype: np.dtype
 
     @property
     def name(self) -> str:
@@ -128,6 +129,8 @@ class BatchNorm(Operation):
         return dict.fromkeys(self.forgets(), inputs["x"])
 
     def saves(self, moving: Names) -> Names:
+        if self.activation in ("sigmoid", "tanh") and self.dtype == FLOAT32:
+            return *self._measured, "y"  # So that a tangent need not compute it again.
         return (*self._measured, "signs") if self.forgets() else self._measured
 
     def _layer(self, squeezed: Squeezed, arrays: Arrays) -> spec.Layer:
@@ -227,7 +230,7 @@ def evaluate(layer: spec.Layer) -> tuple[jax.Array, Statistics]:
         {"mean": given.mean, "var": given.var} if given else {}
     )
     results = apply(
-        BatchNorm(given is None, layer.activation, layer.epsilon, layer.residual is not None),
+        BatchNorm(given is None, layer.activation, layer.epsilon, layer.residual is not None, full["x"].dtype),
         **jax.tree.map(view.full, full | present(mask=batch.mask)),
         **jax.tree.map(view.per_channel, per_channel),
     )

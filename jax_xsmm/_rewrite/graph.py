@@ -73,6 +73,7 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]  # In the program's order.
     outputs: list[Value]
+    activations: dict[Any, tuple[str | None, Any]] = dataclasses.field(default_factory=dict)  # Those looked for.
 
     @classmethod
     def of(cls, jaxpr: Any, most_calls: int = 1) -> "Graph":

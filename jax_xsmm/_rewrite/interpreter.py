@@ -7,7 +7,7 @@ So no pattern needs to know who else reads its intermediate values, except to ju
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -98,6 +98,13 @@ class Rewriter:
     native: bool  # Whether the program will run on a CPU.
     _relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
     _rewritten: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _shared: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    def shared(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The first function that was given this key, so that layers which are spelt alike are traced once."""
+        if key not in self._shared:
+            self._shared[key] = jax.jit(function, inline=True)
+        return self._shared[key]
 
     def is_relevant(self, jaxpr: Any) -> bool:
         """Whether any pattern could find something in it."""

@@ -18,9 +18,9 @@ def as_activation(polynomial: Polynomial, coarse: bool = False) -> tuple[str | N
     if len(applied) != 1:
         return None, polynomial
     function, argument = applied[0].function, applied[0].argument
-    factor, rest = polynomial.divided(applied[0])
     if polynomial.atom:
         return function, argument
+    factor, rest = polynomial.divided(applied[0])
     if function == "sigmoid" and factor == argument and not rest:
         return "silu", argument
     if function == "tanh" and factor == rest:
@@ -43,6 +43,12 @@ class _OfOneValue(Algebra):
 
 def activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
     """The activation of the value, and its result. None if anything else reads the value, which must then be stored."""
+    if view not in graph.activations:
+        graph.activations[view] = _activation_after(graph, view)
+    return graph.activations[view]
+
+
+def _activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
     algebra, nodes = _OfOneValue(graph, view.value), set()
     for node in graph.descendants(view.value, {*ELEMENTWISE, *IDENTITIES}, _LONGEST):
         result = view.on(node.outputs[0])

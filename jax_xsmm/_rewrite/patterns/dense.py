@@ -113,4 +113,8 @@ def find_dense(node: Node, site: Site) -> Replacement | str:
 
     specs = [result.value.aval.sharding.spec]
     inputs = node.inputs + ([bias.value] if bias else [])
-    return Replacement(inputs, [result.value], lambda *arrays: on_auto_axes(function, arrays, specs))
+    spelling = node.params["dimension_numbers"], rows.index, shape, bias and (bias.labels, bias.window), result.labels
+    key = node.name, spelling, result.value.aval, activation, compute, narrowed
+    return Replacement(
+        inputs, [result.value], rewriter.shared(key, lambda *arrays: on_auto_axes(function, arrays, specs))
+    )

@@ -61,15 +61,25 @@ inline Words ToIntegers(Vec x, float low, float high) {
   });
 }
 
+inline void Fetch(Matrix floats, Index row, Index column) {
+  const Index bytes = (row * floats.stride + column) * (floats.origin.type == Type::kF32 ? 4 : 2);
+  if (floats) __builtin_prefetch(floats.origin.as<char>() + bytes, 0, 2);
+}
+
 [[gnu::flatten]] void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, double* sums,
                                          Index rows, Index columns) {
   constexpr Index kRowsAtOnce = 4;
+  // Short rows are taken out of order, which a core's own prefetcher does not follow.
+  const Index rows_ahead = columns < 1024 ? RoundUp(1024 / (columns + 1) + 1, kRowsAtOnce) : 0;
   WithActivation(activation, [&](auto function) {
     for (Index first = 0; first < rows; first += kRowsAtOnce) {
       const Index end = Min(rows, first + kRowsAtOnce);
       ForEachVector(columns, [&](Index i, auto lanes) {
         Vec sum{};
         for (Index row = first; row < end; ++row) {
+          if (rows_ahead && i % kPanel == 0) {
+            Fetch(dy, row + rows_ahead, i), Fetch(kept, row + rows_ahead, i), Fetch(dz, row + rows_ahead, i);
+          }
           Vec gradient = LoadFloats(dy.origin, row * dy.stride + i, lanes);
           if (kept) gradient = function.Backward(gradient, LoadFloats(kept.origin, row * kept.stride + i, lanes));
           if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);

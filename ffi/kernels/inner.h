@@ -19,11 +19,16 @@ template <class Product, int kCount>
 [[gnu::flatten]] void InnerTile(const Dot& dot, const InnerOperand& few, Index one, const InnerOperand& many,
                                 Index first) {
   Vec sums[kCount] = {};
+  const Index ahead = many.stride * (many.stride < 512 ? 4 * kInnerCount : kInnerCount);
   for (Index entry = 0; entry < dot.batch; ++entry) {
     const char* single = few.data + entry * few.batch_stride + one * few.stride;
     const char* rows = many.data + entry * many.batch_stride + first * many.stride;
     ForEachVector(dot.words, [&](Index word, auto lanes) {
       const Words shared = Load<Words>(AsWords(single) + word, lanes);
+      if (one == 0 && word % kPanel == 0) {  // A core's own prefetcher does not follow so many short streams.
+#pragma GCC unroll 8
+        for (int i = 0; i < kCount; ++i) __builtin_prefetch(AsWords(rows + ahead + i * many.stride) + word, 0, 2);
+      }
 #pragma GCC unroll 8
       for (int i = 0; i < kCount; ++i) {
         const Words own = Load<Words>(AsWords(rows + i * many.stride) + word, lanes);

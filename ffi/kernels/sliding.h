@@ -17,45 +17,81 @@ struct Loader {
   }
 };
 
-// Calls body(window, load, pixel, how many, channel, lanes), for four pixels at once where it can.
-template <bool kMayRound, class Body>
+// Fetches the upcoming memory at the pace of a loop that does `elements` in each round.
+class Fetcher {
+ public:
+  Fetcher(const Window& w, Index elements)
+      : next_{w.upcoming[0].next, w.upcoming[1].next},
+        step_{Index(w.upcoming[0].bytes * elements), Index(w.upcoming[1].bytes * elements)} {}
+
+  void operator()() {
+    for (int i = 0; i < 2; next_[i] += step_[i], ++i) {
+      for (Index done = 0; done < step_[i]; done += 64) __builtin_prefetch((const char*)(next_[i] + done), 0, 2);
+    }
+  }
+
+ private:
+  uintptr_t next_[2];
+  const Index step_[2];
+};
+
+// Four vectors of outputs that have the same taps, or one: neighbouring pixels, or channels of one pixel.
+template <int kCount, bool kOnePixel = false>
+struct Block {
+  static constexpr int kVectors = kCount;
+  Index pixel, channel;
+
+  Index Channel(int i) const { return channel + (kOnePixel ? i * kLanes : 0); }
+  Index At(int i, Index stride) const { return (pixel + (kOnePixel ? 0 : i)) * stride + Channel(i); }
+};
+
+// Calls body(window, load, block, lanes) for all of the outputs: in the order of memory, unless pixels can share
+// weights or are too short to fill a block.
+template <bool kWeighs, class Body>
 [[gnu::always_inline]] inline void ForEachBlock(const Window& arguments, const Body& body) {
   const auto typed = [&](auto load) __attribute__((noinline, flatten)) {
     const Window w = arguments;  // A copy, which the stores cannot alias.
+    Fetcher fetch(w, 4 * Min(kLanes, w.channels));
     Index pixel = 0;
-    for (; pixel + 4 <= w.pixels; pixel += 4) {
-      ForEachVector(w.channels, [&](Index channel, auto lanes) { body(w, load, pixel, Count<4>{}, channel, lanes); });
+    for (; pixel + 4 <= w.pixels && (kWeighs || w.channels < 4 * kLanes); pixel += 4) {
+      ForEachVector(w.channels, [&](Index channel, auto lanes) {
+        fetch();
+        body(w, load, Block<4>{pixel, channel}, lanes);
+      });
     }
     for (; pixel < w.pixels; ++pixel) {
-      ForEachVector(w.channels, [&](Index channel, auto lanes) { body(w, load, pixel, Count<1>{}, channel, lanes); });
+      Index channel = 0;
+      for (; channel + 4 * kLanes <= w.channels; channel += 4 * kLanes) {
+        fetch();
+        body(w, load, Block<4, true>{pixel, channel}, Whole{});
+      }
+      ForEachVector(w.channels - channel,
+                    [&](Index rest, auto lanes) { body(w, load, Block<1>{pixel, channel + rest}, lanes); });
     }
   };
   if (arguments.from.type == Type::kBf16) return typed(Loader<uint16_t>{});
-  if constexpr (kMayRound) {
+  if constexpr (kWeighs) {
     if (arguments.rounds) return typed(Loader<float, true>{});
   }
   typed(Loader<float>{});
 }
 
 // to = factor * sum of term(value, its index, tap, channel, lanes).
-template <bool kMayRound, class Term>
+template <bool kWeighs, class Term>
 [[gnu::always_inline]] inline void SumOfTaps(const Window& arguments, const Term& term) {
-  ForEachBlock<kMayRound>(
-      arguments, [&](const Window& w, auto load, Index pixel, auto pixels, Index channel, auto lanes) {
-        constexpr int kPixels = decltype(pixels){};
-        Vec sums[kPixels] = {};
-        for (const Tap* tap = w.taps; tap != w.taps + w.count; ++tap) {
-          const Index first = tap->pixel * w.channels + pixel * w.from_stride + channel;
+  ForEachBlock<kWeighs>(arguments, [&](const Window& w, auto load, auto block, auto lanes) {
+    constexpr int kVectors = decltype(block)::kVectors;
+    Vec sums[kVectors] = {};
+    for (const Tap* tap = w.taps; tap != w.taps + w.count; ++tap) {
 #pragma GCC unroll 4
-          for (int i = 0; i < kPixels; ++i) {
-            const Index index = first + i * w.from_stride;
-            sums[i] = term(w, sums[i], load(w.from, index, lanes), index, tap->place, channel, lanes);
-          }
-        }
+      for (int i = 0; i < kVectors; ++i) {
+        const Index index = tap->pixel * w.channels + block.At(i, w.from_stride);
+        sums[i] = term(w, sums[i], load(w.from, index, lanes), index, tap->place, block.Channel(i), lanes);
+      }
+    }
 #pragma GCC unroll 4
-        for (int i = 0; i < kPixels; ++i)
-          StoreFloats(w.to, (pixel + i) * w.to_stride + channel, sums[i] * w.factor, lanes);
-      });
+    for (int i = 0; i < kVectors; ++i) StoreFloats(w.to, block.At(i, w.to_stride), sums[i] * w.factor, lanes);
+  });
 }
 
 void Weigh(const Window& arguments) {
@@ -78,26 +114,42 @@ void Route(const Window& arguments) {
 
 // The first of equal values wins, and the first NaN wins over all.
 void MaxWindow(const Window& arguments) {
-  ForEachBlock<false>(arguments, [](const Window& w, auto load, Index pixel, auto pixels, Index channel, auto lanes) {
-    constexpr int kPixels = decltype(pixels){};
-    Vec best[kPixels];
-    Words places[kPixels];
+  ForEachBlock<false>(arguments, [](const Window& w, auto load, auto block, auto lanes) {
+    constexpr int kVectors = decltype(block)::kVectors;
+    Vec best[kVectors];
+    Words places[kVectors];
+    const auto search = [&](auto meet) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kPixels; ++i) {
-      best[i] = Splat(-__builtin_inff()), places[i] = Words{} + uint32_t(w.count ? w.taps->place : 0xFFFF);
-    }
-    for (const Tap* tap = w.taps; tap != w.taps + w.count; ++tap) {
-      const Index first = tap->pixel * w.channels + pixel * w.from_stride + channel;
-#pragma GCC unroll 4
-      for (int i = 0; i < kPixels; ++i) {
-        const Vec x = load(w.from, first + i * w.from_stride, lanes);
-        const Ints wins = ~(x <= best[i]) & (best[i] == best[i]);
-        best[i] = wins ? x : best[i], places[i] = wins ? Words{} + uint32_t(tap->place) : places[i];
+      for (int i = 0; i < kVectors; ++i) {
+        best[i] = Splat(-__builtin_inff()), places[i] = Words{} + uint32_t(w.count ? w.taps->place : 0xFFFF);
       }
+      for (const Tap* tap = w.taps; tap != w.taps + w.count; ++tap) {
+        const Words place = Words{} + uint32_t(tap->place);
+#pragma GCC unroll 4
+        for (int i = 0; i < kVectors; ++i) {
+          meet(i, load(w.from, tap->pixel * w.channels + block.At(i, w.from_stride), lanes), place);
+        }
+      }
+    };
+    // A plain maximum loses NaN, which a sum keeps. Places rise from tap to tap.
+    Vec sums[2] = {};
+    if (w.places) {
+      search([&](int i, Vec x, Words place) {
+        const Words won = Words(x > best[i]) & place;
+        places[i] = won > places[i] ? won : places[i], best[i] = AtLeast(best[i], x), sums[i % 2] += x;
+      });
+    } else {
+      search([&](int i, Vec x, Words) { best[i] = AtLeast(best[i], x), sums[i % 2] += x; });
+    }
+    if (const Vec sum = sums[0] + sums[1]; PositiveBits(sum != sum ? Splat(1) : Vec{})) {
+      search([&](int i, Vec x, Words place) {
+        const Ints wins = ~(x <= best[i]) & (best[i] == best[i]);
+        best[i] = wins ? x : best[i], places[i] = wins ? place : places[i];
+      });
     }
 #pragma GCC unroll 4
-    for (int i = 0; i < kPixels; ++i) {
-      const Index index = (pixel + i) * w.to_stride + channel;
+    for (int i = 0; i < kVectors; ++i) {
+      const Index index = block.At(i, w.to_stride);
       StoreFloats(w.to, index, best[i], lanes);
       if (!w.places) continue;
       w.places.type == Type::kU8 ? Store(w.places.as<uint8_t>() + index, ToBytes(places[i]), lanes)
@@ -110,8 +162,10 @@ void MaxWindow(const Window& arguments) {
 void WeightGradient(const Window& arguments) {
   const auto typed = [&](auto load) __attribute__((noinline, flatten)) {
     const Window w = arguments;
+    Fetcher fetch(w, w.pixels * Min(kLanes, w.channels));
     const auto add = [&](const Tap* taps, auto count) {
       ForEachVector(w.channels, [&](Index channel, auto lanes) {
+        if (taps == w.taps) fetch();
         constexpr int kTaps = decltype(count){};
         Vec sums[kTaps] = {};
         for (Index pixel = 0; pixel < w.pixels; ++pixel) {

@@ -10,6 +10,12 @@ struct Tap {
   Index pixel, place;
 };
 
+// Memory that will be needed next, and is fetched in order: windows jump about too much for a core's own prefetcher.
+struct Upcoming {
+  uintptr_t next = 0;
+  double bytes = 0;  // For each element of the outputs.
+};
+
 // Evenly spaced outputs that have the same taps. Strides are in elements.
 struct Window {
   const Tap* taps;
@@ -20,6 +26,7 @@ struct Window {
   float* weights = nullptr;  // [places, channels]
   float factor = 1;
   Pointer places = {};  // Of the maxima, uint8 or uint16. For a window with no tap, all ones.
+  Upcoming upcoming[2] = {};
 };
 
 // A small square of pixels, or of anything else that is float32 channels.

@@ -17,14 +17,14 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
   const Index channels = sweep.groups, places = sweep.geometry.places();
   const Scratch weights(places * channels + kPanel);
   Round(backend, sweep.compute, {sweep.kernel, channels}, weights.as(), places, channels);
-  const Slide slide(sweep.geometry, channels, team.size());
+  const Slide slide(sweep.geometry, channels, sweep.x, output.y, team.size());
   const bool in_place = output.y.type == Type::kF32 || (!output.bias && output.activation == Activation::kNone);
   team.For(slide.pieces(), [&](Index piece) {
     const Scratch buffer(!in_place * slide.longest() * channels);
     slide.Run(piece, [&](Window& window, Index pixel) {
       const Index step = window.to_stride / channels;
       const Matrix sums = in_place ? output.At(pixel, step) : Matrix{buffer.pointer(), channels};
-      window.from = sweep.x, window.rounds = sweep.compute == Type::kBf16, window.weights = weights.as();
+      window.rounds = sweep.compute == Type::kBf16, window.weights = weights.as();
       window.to = sums.origin, window.to_stride = sums.stride;
       backend.windows.weigh(window);
       output.Finish(backend, {sums, 0, 0, window.pixels, channels}, pixel, step);
@@ -34,7 +34,7 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
 
 void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
   const Index channels = sweep.groups, places = sweep.geometry.places();
-  const Slide slide(sweep.geometry, channels, team.size());
+  const Slide slide(sweep.geometry, channels, sweep.x, dz, team.size());
   const Index parts = std::clamp<Index>(slide.pieces(), 1, team.size());
   const GradientSum total(dkernel, places, channels, parts);
   const bool in_place = dz.type == Type::kF32 && sweep.compute == Type::kF32;
@@ -44,9 +44,8 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
     total.Zero(part);
     for (Index piece = slide.pieces() * part / parts; piece < slide.pieces() * (part + 1) / parts; ++piece) {
       std::fill_n(sums.as(), places * channels, 0);
-      slide.Run(piece, [&](Window& window, Index pixel) {
-        window.from = sweep.x, window.rounds = sweep.compute == Type::kBf16, window.weights = sums.as();
-        window.to = dz + pixel * channels;
+      slide.Run(piece, [&](Window& window, Index) {
+        window.rounds = sweep.compute == Type::kBf16, window.weights = sums.as();
         if (!in_place) {
           Round(backend, sweep.compute, {window.to, window.to_stride}, buffer.as(), window.pixels, channels);
           window.to = buffer.pointer(), window.to_stride = channels;

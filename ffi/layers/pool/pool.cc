@@ -8,12 +8,9 @@ namespace {
 // Calls kernel(window, offset of its first output).
 void Run(Team& team, const Pooling& pool, FunctionRef<void(Window&, Index)> kernel) {
   if (pool.channels == 0) return;
-  const Slide slide(pool.geometry, pool.channels, team.size());
+  const Slide slide(pool.geometry, pool.channels, pool.from, pool.to, team.size());
   team.For(slide.pieces(), [&](Index piece) {
-    slide.Run(piece, [&](Window& window, Index output) {
-      window.from = pool.from, window.to = pool.to + output * pool.channels;
-      kernel(window, output * pool.channels);
-    });
+    slide.Run(piece, [&](Window& window, Index output) { kernel(window, output * pool.channels); });
   });
 }
 

@@ -8,17 +8,18 @@ namespace jax_xsmm {
 
 class Slide {
  public:
-  Slide(const Geometry& geometry, Index channels, int threads);
+  Slide(const Geometry& geometry, Index channels, Pointer from, Pointer to, int threads);
 
   Index pieces() const { return pieces_; }
   // The most outputs that a segment has.
   Index longest() const { return longest_; }
-  // Calls body(window, first output) for each segment of a piece. The window's arrays are left for it to fill in.
+  // Calls body(window, first output) for each segment of a piece.
   void Run(Index piece, FunctionRef<void(Window&, Index)> body) const;
 
  private:
   const WindowPhases phases_;
-  const Index channels_, places_, pieces_, longest_;
+  const Pointer from_, to_;
+  const Index channels_, places_, inputs_, outputs_, pieces_, longest_;
 };
 
 }  // namespace jax_xsmm

@@ -9,6 +9,8 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 
 POOLS = ("max_pool", "avg_pool")
+ROW_NORMS = ("layer_norm", "rms_norm", "group_norm")
+GROUPS = 8  # Of a group norm.
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 SHORT_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8"}
 
@@ -89,6 +91,10 @@ LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
     ("batch_norm", "3_channels"): [(32, 64, 64, 3)],
     ("batch_norm", "channels_first"): [(32, 256, 14, 14), (8, 64, 56, 56), (32, 3, 64, 64)],
     ("batch_norm", "inference"): [(256, 1024), (32, 14, 14, 256)],
+    ("layer_norm", ""): [(4096, 256), (65536, 16), (16384, 50), (256, 256), (512, 4096), (1, 1048576)],
+    ("rms_norm", ""): [(4096, 256), (16384, 64)],
+    ("group_norm", ""): [(32, 16, 16, 128), (64, 4, 4, 512), (1, 128, 128, 32)],
+    ("group_norm", "channels_first"): [(32, 128, 16, 16)],
     # N, the spatial axes, C, K, the window's side, and the stride or the dilation
     ("conv", "3x3"): [
         (32, 32, 32, 64, 64, 3, 1),

@@ -1,4 +1,4 @@
-"""How near a case comes to the machine's limit: multiply-adds in registers or, for batch norm and pools, a copy."""
+"""How near a case comes to the machine's limit: multiply-adds in registers or, for norms and pools, a copy."""
 
 import math
 import os
@@ -56,9 +56,10 @@ class Ceiling:
 
     def _demand(self, case: Case) -> tuple[Loop, int] | None:
         """The loop that bounds the case, and how many of its FLOPs or bytes the case needs."""
-        if case.kind == "batch_norm" or case.kind in POOLS:
+        if case.kind.endswith("_norm") or case.kind in POOLS:
             # Batch norm reads x and the residual, and writes y. A step moves the gradient of each array too.
-            shapes = [case.window.image, case.window.result] if case.kind in POOLS else [case.shape] * 3
+            arrays = 3 if case.kind == "batch_norm" else 2
+            shapes = [case.window.image, case.window.result] if case.kind in POOLS else [case.shape] * arrays
             elements = sum(map(math.prod, shapes)) * (2 if case.mode == "step" else 1)
             copied = elements * (4 if case.dtype == "float32" else 2) // 2
             return ("copy", str(copied)), copied

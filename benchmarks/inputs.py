@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from benchmarks.cases import GATES, POOLS, Case, Shape
+from benchmarks.cases import GATES, POOLS, ROW_NORMS, Case, Shape
 
 Arrays = dict[str, np.ndarray]
 
 EPSILON = 1e-5
 VOCABULARY = 96
-# Batch norm keeps these in float32 whatever the type of the data, as mixed-precision training does.
+# Norms keep these in float32 whatever the type of the data, as mixed-precision training does.
 PER_CHANNEL = ("scale", "offset", "mean", "var")
 NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths")
 
@@ -22,6 +22,8 @@ def make_inputs(case: Case) -> Arrays:
         return _training_batch(case, draw)
     if case.kind in GATES:
         return _recurrent(case, draw)
+    if case.kind in ROW_NORMS:
+        return _row_norm(case, draw)
     if case.kind in POOLS:
         return {"x": draw.normal(case.window.image), "cotangent": draw.normal(case.window.result)}
     return {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
@@ -96,6 +98,16 @@ def _batch_norm(case: Case, draw: _Draw) -> Arrays:
         inputs |= {"mean": mean.ravel(), "var": var.ravel()}
     before_relu = (x - mean) * (scale / np.sqrt(var + EPSILON)) + offset + residual
     return inputs | {"cotangent": draw.relu_cotangent(before_relu)}
+
+
+def _row_norm(case: Case, draw: _Draw) -> Arrays:
+    channels = (case.shape[case.channel_axis],)
+    inputs = {
+        "x": draw.normal(case.shape),
+        "scale": 1 + draw.normal(channels, 0.1),
+        "cotangent": draw.normal(case.shape),
+    }
+    return inputs | ({} if case.kind == "rms_norm" else {"offset": draw.normal(channels, 0.1)})
 
 
 def _recurrent(case: Case, draw: _Draw) -> Arrays:

@@ -80,10 +80,10 @@ def _answer(worker: Worker, case: Case, inputs: Arrays) -> Arrays:
 
 
 def _expected_of(contender: str, case: Case, expected: Arrays) -> Arrays:
-    """Peers may sum a bfloat16 bias gradient in bfloat16, which over thousands of rows leaves no digit right."""
+    """Peers may sum the gradient of a bias or a scale in bfloat16, which over thousands of rows leaves no digit right."""
     if contender == OURS or case.dtype != "bfloat16":
         return expected
-    return {name: array for name, array in expected.items() if not name.endswith("bias")}
+    return {name: array for name, array in expected.items() if not name.endswith(("bias", "offset", "scale"))}
 
 
 def _check(case: Case, answer: Arrays, expected: Arrays) -> None:

@@ -12,6 +12,9 @@ from benchmarks.race import FLAX, OURS, Result
 TARGETS = {
     "dense": 1.3,
     "batch_norm": 1.3,
+    "layer_norm": 1.5,
+    "rms_norm": 1.5,
+    "group_norm": 1.5,
     "conv": 1.4,
     "conv_3x3": 1.5,
     "max_pool": 2.0,
@@ -25,7 +28,7 @@ TARGETS = {
 }
 LEGEND = (
     "A step is the forward pass and every gradient. Times are the best of several rounds' medians. The ratio is the "
-    "fastest peer's time over ours. The ceiling is a register-only multiply-add loop on all cores, and for batch norm "
+    "fastest peer's time over ours. The ceiling is a register-only multiply-add loop on all cores, and for norms "
     "and pools a copy of the same bytes. For `brgemm`, the flax column is XLA's integer `dot_general`."
 )
 

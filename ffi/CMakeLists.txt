@@ -10,11 +10,13 @@ add_library(layers STATIC
   layers/dense/dense.cc layers/dense/members.cc
   layers/pool/pool.cc
   layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc
+  layers/row_norm/channels.cc layers/row_norm/row_norm.cc layers/row_norm/rows.cc
   layers/windows/geometry.cc layers/windows/slide.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)
 # Kernels say where they fuse a multiply-add, so that a value recomputed in the backward pass has the same bits.
 target_compile_options(layers PUBLIC -Wall -Wextra PRIVATE -ffp-contract=off)
+set_source_files_properties(layers/row_norm/rows.cc PROPERTIES COMPILE_OPTIONS -fno-math-errno)  # Vectorises sqrt.
 set_target_properties(layers PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 # The narrowest comes first, since later ones replace its kernels.

@@ -19,6 +19,7 @@ from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compress, pack, unpack
 from jax_xsmm._ops.pool.native import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
+from jax_xsmm._ops.row_norm.native import group_norm, layer_norm, rms_norm
 from jax_xsmm._rewrite.accelerate import accelerate
 from jax_xsmm._rewrite.explain import explain
 
@@ -38,12 +39,15 @@ __all__ = [
     "dense",
     "explain",
     "export_checks",
+    "group_norm",
     "gru",
+    "layer_norm",
     "lstm",
     "max_pool",
     "merge_statistics",
     "pack",
     "reference",
+    "rms_norm",
     "rnn",
     "unpack",
 ]

@@ -8,6 +8,7 @@ from jax_xsmm._ops.conv.equations import conv
 from jax_xsmm._ops.dense.equations import dense
 from jax_xsmm._ops.pool.equations import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.equations import gru, lstm, rnn
+from jax_xsmm._ops.row_norm.equations import group_norm, layer_norm, rms_norm
 
 __all__ = [
     "avg_pool",
@@ -16,10 +17,13 @@ __all__ = [
     "brgemm",
     "conv",
     "dense",
+    "group_norm",
     "gru",
+    "layer_norm",
     "lstm",
     "max_pool",
     "merge_statistics",
+    "rms_norm",
     "rnn",
 ]
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_xsmm as jx
-from benchmarks.cases import GATES, POOLS, Case, Window
+from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case, Window
 from benchmarks.inputs import EPSILON, Arrays
 from benchmarks.jax_program import jit_program, to_device
 from benchmarks.program import Program
@@ -45,6 +45,11 @@ def operation(case: Case) -> Callable[..., jax.Array]:
         window = case.window
         sizes = (window.size,) * window.axes
         return partial(getattr(jx, case.kind), window=sizes, strides=window.stride, padding=window.padding)
+    if case.kind in ROW_NORMS:
+        options = {"epsilon": EPSILON, "axis": case.channel_axis} | (
+            {"groups": GROUPS} if case.kind == "group_norm" else {}
+        )
+        return lambda x, scale, offset=None: getattr(jx, case.kind)(x, scale, offset, **options)
     if case.kind == "batch_norm":
         return partial(_batch_norm, axis=case.channel_axis)
     return partial(jx.brgemm, out_dtype=jnp.int32)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.cases import GATES, POOLS, Case
+from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case
 from benchmarks.inputs import EPSILON, NOT_DIFFERENTIATED, Arrays, join_blocks, stored_type
 from benchmarks.program import Program
 
@@ -27,7 +27,7 @@ def describe() -> dict[str, str]:
 
 
 def supports(case: Case) -> bool:
-    if case.dtype == "bfloat16" and case.kind not in ("batch_norm", *POOLS):
+    if case.dtype == "bfloat16" and case.kind not in ("batch_norm", *ROW_NORMS, *POOLS):
         # Without AVX-512 its bfloat16 matrix products have no fast path: a step takes seconds.
         return not case.is_training and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return not case.is_training
@@ -40,7 +40,7 @@ def prepare(case: Case, inputs: Arrays) -> Program:
 
     tensors = {name: _to_tensor(case, name, array) for name, array in inputs.items()}
     varied = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in NOT_DIFFERENTIATED}
-    builders = dict.fromkeys(GATES, _recurrent) | dict.fromkeys(POOLS, _pool)
+    builders = dict.fromkeys(GATES, _recurrent) | dict.fromkeys(POOLS, _pool) | dict.fromkeys(ROW_NORMS, _row_norm)
     build = (builders | {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm})[case.kind]
     forward = build(case, tensors | varied)
     leaves = list(varied.values())
@@ -66,7 +66,7 @@ def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
         return tensor.movedim(-1, 1) if tensor.ndim > 1 else tensor
     if name.endswith("kernel"):
         return tensor.T.contiguous()
-    return tensor.movedim(case.channel_axis, 1) if case.kind == "batch_norm" and tensor.ndim > 1 else tensor
+    return tensor.movedim(case.channel_axis, 1) if case.kind.endswith("_norm") and tensor.ndim > 1 else tensor
 
 
 def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
@@ -78,7 +78,7 @@ def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
         return np.moveaxis(array, 1, -1) if array.ndim > 1 else array
     if name.endswith("kernel"):
         return array.T
-    return np.moveaxis(array, 1, case.channel_axis) if case.kind == "batch_norm" and array.ndim > 1 else array
+    return np.moveaxis(array, 1, case.channel_axis) if case.kind.endswith("_norm") and array.ndim > 1 else array
 
 
 def _dense(case: Case, tensors: Tensors) -> Forward:
@@ -112,6 +112,14 @@ def _batch_norm(case: Case, tensors: Tensors) -> Forward:
     arguments = tensors["x"], tensors.get("mean"), tensors.get("var"), tensors["scale"], tensors["offset"]
     training, residual = case.variant != "inference", tensors["residual"]
     return lambda: functional.batch_norm(*arguments, training=training, eps=EPSILON).add_(residual).relu_()
+
+
+def _row_norm(case: Case, tensors: Tensors) -> Forward:
+    x, scale = tensors["x"], tensors["scale"]
+    if case.kind == "rms_norm":
+        return lambda: functional.rms_norm(x, scale.shape, scale.to(x.dtype), EPSILON)
+    size = GROUPS if case.kind == "group_norm" else scale.shape
+    return lambda: getattr(functional, case.kind)(x, size, scale, tensors["offset"], EPSILON)
 
 
 def _recurrent(case: Case, tensors: Tensors) -> Forward:

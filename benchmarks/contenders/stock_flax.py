@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import GATES, POOLS, Case
+from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
 from benchmarks.jax_program import Tree, jit_program, to_device
 from benchmarks.program import Program
@@ -42,6 +42,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
     arrays = to_device(case, inputs)
     if case.kind in GATES:
         return recurrent_program(case, arrays, nn.RNN)
+    if case.kind in ROW_NORMS:
+        return jit_program(partial(_row_norm, case), arrays, case.mode)
     if case.kind == "conv" or case.kind in POOLS:
         return jit_program(partial(_pool if case.kind in POOLS else _conv, case), arrays, case.mode)
     return jit_program(_dense if case.kind == "dense" else partial(_batch_norm, case), arrays, case.mode)
@@ -113,6 +115,16 @@ def _batch_norm(
     variables = {"params": {"scale": scale, "bias": offset}, "batch_stats": given}
     y, _ = layer.apply(variables, x, mutable=["batch_stats"])
     return nn.relu(y + residual)
+
+
+def _row_norm(case: Case, x: jax.Array, scale: jax.Array, offset: jax.Array | None = None) -> jax.Array:
+    layers: dict[str, Any] = {
+        "layer_norm": nn.LayerNorm,
+        "rms_norm": nn.RMSNorm,
+        "group_norm": partial(nn.GroupNorm, GROUPS),
+    }
+    layer, params = layers[case.kind](epsilon=EPSILON, dtype=x.dtype), {"scale": scale, "bias": offset}
+    return jnp.moveaxis(layer.apply({"params": params}, jnp.moveaxis(x, case.channel_axis, -1)), -1, case.channel_axis)
 
 
 def _integer_product(a: jax.Array, b: jax.Array) -> jax.Array:

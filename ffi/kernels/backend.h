@@ -5,6 +5,7 @@
 
 #include "kernels/cell.h"
 #include "kernels/product.h"
+#include "kernels/row.h"
 #include "kernels/window.h"
 
 namespace jax_xsmm {
@@ -64,6 +65,7 @@ struct VectorKernels {
   Expand expand;
 
   WindowKernels windows;
+  RowKernels rows;
 
   // Each adds to tables of sums: of x - centre, its square and the mask; and of dz and dz * (x - mean).
   void (*moments)(const Norm&, const NormRange&, const double* centre, double* sums);

@@ -15,6 +15,21 @@ inline Words ToIntegers(Vec x, float low, float high) {
   return Words(too_large ? Ints{} + INT32_MAX : __builtin_convertvector(too_large ? Vec{} : x, Ints));
 }
 
+template <class From, class To>
+inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) {
+    const From* const source = from.Row(row).as<From>();
+    To* const target = to.Row(row).as<To>();
+    // In a long row, the bfloat16 is what lies in memory, and is followed by more.
+    const void* const halves = sizeof(From) == 2 ? static_cast<const void*>(source) : target;
+    const uint16_t* const ahead = static_cast<const uint16_t*>(halves) + (columns < 1024 ? 0 : 2048);
+    ForEachVector(columns, [&](Index i, auto lanes) {
+      __builtin_prefetch(ahead + i, 0, 2);
+      StoreFloats(target + i, LoadFloats(source + i, lanes), lanes);
+    });
+  }
+}
+
 [[gnu::flatten]] void Convert(Matrix from, Matrix to, Index rows, Index columns) {
   const auto each = [&](auto store) {
     for (Index row = 0; row < rows; ++row) {
@@ -31,6 +46,10 @@ inline Words ToIntegers(Vec x, float low, float high) {
     for (Index row = 0; row < rows && columns; ++row) {
       __builtin_memcpy(to.Row(row).data, from.Row(row).data, columns * SizeOf(to.origin.type));
     }
+  } else if (from.origin.type == Type::kF32 && to.origin.type == Type::kBf16) {
+    ConvertFloats<float, uint16_t>(from, to, rows, columns);
+  } else if (from.origin.type == Type::kBf16 && to.origin.type == Type::kF32) {
+    ConvertFloats<uint16_t, float>(from, to, rows, columns);
   } else if (to.origin.type == Type::kS32) {
     each([](Pointer target, Index i, Vec x, auto lanes) {
       Store(target.as<int32_t>() + i, ToIntegers(x, -0x1p31f, 0x1p31f), lanes);

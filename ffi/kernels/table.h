@@ -10,6 +10,7 @@
 #include "kernels/inner.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
+#include "kernels/row_norm.h"
 #include "kernels/sliding.h"
 #include "kernels/small.h"
 #include "kernels/winograd.h"
@@ -47,6 +48,7 @@ constexpr VectorKernels kVectorKernels = {
     .count_bits = CountBits,
     .expand = ExpandPanel,
     .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, TransformForWinograd},
+    .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
     .moments = Moments,
     .gradient_sums = GradientSums,
     .normalize = Normalize,

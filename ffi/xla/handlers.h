@@ -14,6 +14,8 @@ void HandleBatchStatistics(Call& call);
 void HandleBatchNormalize(Call& call);
 void HandleBatchGradientSums(Call& call);
 void HandleBatchGradient(Call& call);
+void HandleRowNormForward(Call& call);
+void HandleRowNormBackward(Call& call);
 void HandleRecurrentForward(Call& call);
 void HandleRecurrentBackward(Call& call);
 void HandleConvForward(Call& call);

@@ -118,6 +118,8 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"batch_normalize", AddressOf<HandleBatchNormalize>()},
           {"batch_gradient_sums", AddressOf<HandleBatchGradientSums>()},
           {"batch_gradient", AddressOf<HandleBatchGradient>()},
+          {"row_norm_forward", AddressOf<HandleRowNormForward>()},
+          {"row_norm_backward", AddressOf<HandleRowNormBackward>()},
           {"recurrent_forward", AddressOf<HandleRecurrentForward>()},
           {"recurrent_backward", AddressOf<HandleRecurrentBackward>()},
           {"conv_forward", AddressOf<HandleConvForward>()},

@@ -1,6 +1,7 @@
 """Checks and type rules for the arguments of every operation, native or not."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -92,6 +93,26 @@ def number(name: str, value: Any) -> float:
         return float(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a number that is known while tracing, got {value!r}") from error
+
+
+def epsilon(value: Any) -> float:
+    if not (result := number("epsilon", value)) >= 0:
+        raise ValueError(f"epsilon must not be negative, got {result}")
+    return result
+
+
+def axes(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
+    """One axis of `x` or several, in rising order."""
+    try:
+        given = [operator.index(one) for one in np.atleast_1d(np.array(value, object))]
+    except TypeError as error:
+        raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from error
+    if not all(-len(shape) <= one < len(shape) for one in given):
+        raise ValueError(f"{name} {value} is out of range for x of shape {shape}")
+    result = tuple(sorted({one % len(shape) for one in given}))
+    if len(result) < len(given):
+        raise ValueError(f"{name} {value} repeats an axis of x, whose shape is {shape}")
+    return result
 
 
 def present(**arrays: jax.Array | None) -> Arrays:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape
+from jax_xsmm._core.arguments import BFLOAT16, FLOAT32, Arrays, Shape
 from jax_xsmm._core.machine import TARGET_PREFIX
 
 
@@ -65,9 +65,9 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: 
     return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
 
 
-def _row_major(shape: Shape, groups: int) -> list[int]:
-    """The axes, innermost first. Group axes of size 1 go last, as XLA puts them: jaxlib 0.10 copies to move them."""
-    return sorted(reversed(range(len(shape))), key=lambda axis: axis < groups and bool(shape[axis] == 1))
+def _row_major(aval: Any) -> list[int]:
+    """The axes, innermost first. When jaxlib 0.10 reshapes bfloat16, it puts those of size 1 last, or else copies."""
+    return sorted(reversed(range(aval.ndim)), key=lambda axis: aval.dtype == BFLOAT16 and bool(aval.shape[axis] == 1))
 
 
 def _lower(
@@ -80,7 +80,7 @@ def _lower(
             "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out, batch_axes)),
         }
     typed = {name: _typed(value) for name, value in attributes}
-    layouts = [_row_major(aval.shape, dict(attributes)["groups"]) for aval in ctx.avals_in]
+    layouts = list(map(_row_major, ctx.avals_in))
     sources = {result: operand for operand, result in reused}
     lowering = jax.ffi.ffi_lowering(
         TARGET_PREFIX + target,

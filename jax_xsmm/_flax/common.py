@@ -14,6 +14,7 @@ from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
 from jax_xsmm._core.fallback import default_algorithm, falling_back, is_algorithm
 from jax_xsmm._ops.dense.native import dense
+from jax_xsmm._rewrite.accelerate import run_rewritten
 
 
 def first_reason(reasons: dict[str, Any]) -> str | None:
@@ -69,6 +70,12 @@ def finish(y: jax.Array, activation: Activation, residual: jax.Array | None = No
     if residual is not None:
         y = (y + arguments.array("residual", residual, y.shape)).astype(y.dtype)
     return remainder(activations.activate(name, y))
+
+
+def rewritten_layer(stock: Callable[[], jax.Array], activation: Activation) -> jax.Array:
+    """Flax's own code through `accelerate`'s patterns, so that each of its arguments means what it does there."""
+    name, remainder = fused(activation)
+    return remainder(run_rewritten(lambda: getattr(jax.nn, name)(stock()) if name else stock()))
 
 
 def dense_layer(

@@ -20,8 +20,7 @@ def convolution(module: Any, stock: Callable[[], jax.Array], inputs: Any, activa
     custom = getattr(module, "conv_general_dilated_cls", None) or function not in (None, jax.lax.conv_general_dilated)
     if reason := common.reason_to_stand_aside() or (custom and "its conv_general_dilated is custom"):
         return common.finish(common.on_flax(module, reason, inputs, stock), activation)
-    name, remainder = common.fused(activation)
-    return remainder(run_rewritten(lambda: getattr(jax.nn, name)(stock()) if name else stock()))
+    return common.rewritten_layer(stock, activation)
 
 
 def max_pool(

@@ -110,7 +110,7 @@ def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
 def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
     """The same function, with the layers that it computes on the kernels, whoever wrote them. Also a decorator.
 
-    It finds recurrent cells in any `scan`, dense layers, convolutions, pools, batch norm and dropout's random bits, and
+    It finds recurrent cells in any `scan`, dense layers, convolutions, pools, norms and dropout's random bits, and
     leaves the rest as it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and
     why the rest was not.
 

@@ -146,6 +146,21 @@ def masked_merged_batch_norm(ops, x, *others):
     return channels_first(ops, x, *others, ops.merge_statistics(parts))
 
 
+@listed(OPERATIONS, (ROWS, 4), (4,), (4,), rows=2)
+def layer_norm(ops, x, scale, bias):
+    return ops.layer_norm(x, scale, bias, activation="gelu")
+
+
+@listed(VARIANTS, (3, ROWS), (3,), rows=2)
+def rms_norm(ops, x, scale):
+    return ops.rms_norm(x, scale, axis=0)
+
+
+@listed(VARIANTS, (ROWS, 2, 4), (4,), (ROWS, 2, 4), rows=2)
+def group_norm(ops, x, scale, residual):
+    return ops.group_norm(x, scale, groups=2, residual=residual, activation="tanh")
+
+
 @listed(OPERATIONS, (ROWS, 3, 1), (1, 8), (2, 8), (8,), (ROWS, 2), (ROWS, 2), rows=3, smoke=True)
 def lstm(ops, x, kernel, recurrent, bias, c, h):
     lengths = by_row(LENGTHS, x.shape[0])

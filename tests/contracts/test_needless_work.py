@@ -163,6 +163,12 @@ def test_batch_norm_copies_no_operand(shape):
     assert all(np.prod(list(map(int, size.split(",")))) <= 96 for size in sizes)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_axes_of_size_one_cause_no_copy(dtype):
+    assert " copy(" not in compiled(jx.layer_norm, jax.ShapeDtypeStruct((256, 96), dtype)).as_text()
+    assert " copy(" not in compiled(jx.dense, floats(4096, 1), floats(1, 1)).as_text()
+
+
 def test_a_final_state_takes_the_buffer_of_the_initial_one(backend):
     x, kernel, recurrent_kernel = normal(0, 70, 2, 3), normal(1, 3, 76), normal(2, 19, 76, scale=0.2)
 

@@ -96,6 +96,7 @@ void TestCores(const Scope& scope);
 void TestDense(const Scope& scope);
 void TestGemm(const Scope& scope);
 void TestRecurrent(const Scope& scope);
+void TestRowNorm(const Scope& scope);
 void TestTeam(const Scope& scope);
 void TestTiles(const Scope& scope);
 void TestWindows(const Scope& scope);

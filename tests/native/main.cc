@@ -46,7 +46,7 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
     {"blocking", TestBlocking},   {"dense", TestDense},
     {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
     {"recurrent", TestRecurrent}, {"gemm", TestGemm},
-    {"windows", TestWindows},
+    {"windows", TestWindows},     {"row_norm", TestRowNorm},
 #ifdef HAS_EMULATOR
     {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif

@@ -24,7 +24,7 @@ def compare_every_target():
 
     def loss(ops, x, kernel, gates):
         y, _ = ops.batch_norm(ops.dense(x, kernel, activation="gelu"), activation="tanh")
-        y = ops.conv(y, gates[:, :63].reshape(3, 21, 21))
+        y = ops.conv(ops.layer_norm(y), gates[:, :63].reshape(3, 21, 21))
         y = ops.avg_pool(ops.max_pool(y, (2,), 1), (2,), 1)
         h, _ = ops.lstm(y, gates, gates)
         return (ops.brgemm(h, h.mT) ** 2).mean()

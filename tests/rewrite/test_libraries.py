@@ -210,6 +210,10 @@ def keras():
     simple=(lambda layers: layers.SimpleRNN(4, return_sequences=True), ["rnn"]),
     both_ways=(lambda layers: layers.Bidirectional(layers.GRU(4)), ["gru", "gru"]),
     norm=(lambda layers: layers.BatchNormalization(), ["batch_norm"]),
+    layer_norm=(lambda layers: layers.LayerNormalization(), ["layer_norm"]),
+    rms_norm=(lambda layers: layers.RMSNormalization(), ["rms_norm"]),
+    group_norm=(lambda layers: layers.GroupNormalization(2, axis=-1), ["group_norm"]),
+    one_group=(lambda layers: layers.GroupNormalization(1), ["group_norm"]),
     dropout=(lambda layers: layers.Dropout(0.4, seed=1), []),
 )
 def test_keras(keras, case, runs):

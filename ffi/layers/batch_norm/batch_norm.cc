@@ -16,47 +16,73 @@ constexpr Index kChunk = 1 << 15;  // Elements; a chunk of y is still in cache w
 // The tables through which the kernels see per-channel values; see Norm.
 class Tables {
  public:
-  explicit Tables(const BatchNorm& given) : norm_(given.arrays), shape_(given.shape) {
-    // Short runs of one channel block would leave vectors half empty, so one table then spans all the blocks.
+  explicit Tables(const BatchNorm& given)
+      : norm_(given.arrays),
+        shape_(given.shape),
+        // Short runs of one channel block would leave vectors half empty, so one table then spans all the blocks.
+        spans_blocks_(shape_.channel_blocks > 1 && (shape_.inner * shape_.block_channels < 32 || shape_.inner == 1)),
+        size_(LayOut()),
+        values_(size_ == shape_.channels() ? 0 : 6 * size_) {
+    float* table = values_.as();
+    for (const float** values :
+         {&norm_.mean, &norm_.multiplier, &norm_.bias, &norm_.shift, &norm_.slope, &norm_.unit}) {
+      if (!*values || !table) continue;
+      Spread(std::exchange(*values, table), table);
+      table += size_;
+    }
+  }
+
+  const Norm& norm() const { return norm_; }
+  Index padded_size() const { return size_ + kPanel; }
+
+  template <class T>
+  void Spread(const float* per_channel, T* table) const {
+    ForEachRun(
+        [&](Index channel, Index position, Index count) { std::fill_n(table + position, count, per_channel[channel]); },
+        [&](Index channel, Index position, Index count) {
+          std::copy_n(per_channel + channel, count, table + position);
+        });
+  }
+
+  void AddUp(const double* table, double* per_channel) const {
+    ForEachRun([&](Index channel, Index position,
+                   Index count) { per_channel[channel] += std::reduce(table + position, table + position + count); },
+               [&](Index channel, Index position, Index count) {
+                 for (Index i = 0; i < count; ++i) per_channel[channel + i] += table[position + i];
+               });
+  }
+
+ private:
+  // Returns the size of a table.
+  Index LayOut() {
     const Index block_run = shape_.inner * shape_.block_channels;
-    const bool spans_blocks = shape_.channel_blocks > 1 && (block_run < 32 || shape_.inner == 1);
-    const Index pattern = spans_blocks ? shape_.channel_blocks * block_run : shape_.block_channels;
-    norm_.runs = spans_blocks ? 1 : shape_.channel_blocks;
+    const Index pattern = spans_blocks_ ? shape_.channel_blocks * block_run : shape_.block_channels;
+    norm_.runs = spans_blocks_ ? 1 : shape_.channel_blocks;
     norm_.run = norm_.runs == 1 ? shape_.size() : block_run;
     // A table that is repeated to whole vectors must be used often enough to pay for making it.
     const Index whole = std::lcm(pattern, kPanel);
     const bool repeats_pay = pattern < kPanel || (pattern < 256 && norm_.run >= 8 * whole);
     norm_.period = std::min(repeats_pay ? whole : pattern, norm_.run);
+    return norm_.runs * norm_.period;
+  }
 
-    channel_.resize(norm_.runs * norm_.period);
-    const Index width = shape_.block_channels, repeats = spans_blocks ? shape_.inner : norm_.period / pattern;
-    auto position = channel_.begin();
-    for (Index block = 0; block < shape_.channel_blocks; ++block) {
-      for (Index repeat = 0; repeat < repeats; ++repeat, position += width)
-        std::iota(position, position + width, block * width);
-    }
-    for (; position != channel_.end(); ++position) *position = position[-pattern];
-
-    if (Index(channel_.size()) == shape_.channels()) return;
-    values_.resize(6 * channel_.size());
-    float* table = values_.data();
-    for (const float** values :
-         {&norm_.mean, &norm_.multiplier, &norm_.bias, &norm_.shift, &norm_.slope, &norm_.unit}) {
-      if (!*values) continue;
-      const float* per_channel = std::exchange(*values, table);
-      for (const Index channel : channel_) *table++ = per_channel[channel];
+  // Calls one of these with (first channel, first position, count): for positions of one channel, or of consecutive
+  // ones.
+  void ForEachRun(auto same, auto consecutive) const {
+    const Index width = shape_.block_channels, repeats = spans_blocks_ ? shape_.inner : norm_.period / width;
+    for (Index position = 0; position < size_;) {
+      for (Index block = 0; block < shape_.channel_blocks; ++block, position += repeats * width) {
+        if (width == 1) same(block, position, repeats);
+        for (Index i = 0; i < repeats && width > 1; ++i) consecutive(block * width, position + i * width, width);
+      }
     }
   }
 
-  const Norm& norm() const { return norm_; }
-  const std::vector<Index>& channels() const { return channel_; }
-  Index padded_size() const { return channel_.size() + kPanel; }
-
- private:
   Norm norm_;
   const NormShape shape_;
-  std::vector<Index> channel_;  // Of each position.
-  std::vector<float> values_;
+  const bool spans_blocks_;
+  const Index size_;
+  const Scratch values_;
 };
 
 // Pieces of the flat array that start on a byte of the signs: whole examples, or parts of one.
@@ -106,18 +132,16 @@ std::vector<double> Reduce(Team& team, const BatchNorm& norm, const Tables& tabl
   const Index parts =
       std::clamp<Index>(norm.shape.size() / (16 * table), 1, std::min<Index>(team.size(), chunks.count()));
   const Scratch scratch(parts * stride * sizeof(double), Type::kU8);
-  std::vector<double> totals(parts * kinds * channels);
   team.For(parts, [&](Index part) {
     double* sums = scratch.as<double>() + part * stride;
     std::fill_n(sums, stride, 0);
     for (Index i = chunks.count() * part / parts; i < chunks.count() * (part + 1) / parts; ++i) kernel(chunks[i], sums);
-    for (Index kind = 0; kind < kinds; ++kind) {
-      double *total = &totals[(part * kinds + kind) * channels], *sum = sums + kind * table;
-      for (const Index channel : tables.channels()) total[channel] += *sum++;
-    }
   });
-  for (Index part = 1; part < parts; ++part) {
-    for (Index i = 0; i < kinds * channels; ++i) totals[i] += totals[part * kinds * channels + i];
+  std::vector<double> totals(kinds * channels);
+  for (Index part = 0; part < parts; ++part) {
+    for (Index kind = 0; kind < kinds; ++kind) {
+      tables.AddUp(scratch.as<double>() + part * stride + kind * table, &totals[kind * channels]);
+    }
   }
   return totals;
 }
@@ -138,17 +162,14 @@ std::vector<float> Centres(const Backend& backend, const BatchNorm& norm) {
 
 }  // namespace
 
-void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, const Statistics& out) {
+std::vector<ChannelMoments> MeasureChannels(const Backend& backend, Team& team, const BatchNorm& norm) {
   const Index channels = norm.shape.channels();
-  if (norm.shape.size() == 0) {
-    for (float* zeros : {out.mean, out.var, out.count, out.scaled_var}) std::fill_n(zeros, zeros ? channels : 0, 0);
-    return;
-  }
+  std::vector<ChannelMoments> moments(channels);
+  if (norm.shape.size() == 0) return moments;
   const Tables tables(norm);
   const std::vector<float> centres = Centres(backend, norm);
   std::vector<double> centre_table(tables.padded_size());
-  std::transform(tables.channels().begin(), tables.channels().end(), centre_table.begin(),
-                 [&](Index channel) { return centres[channel]; });
+  tables.Spread(centres.data(), centre_table.data());
   const auto totals =
       Reduce(team, norm, tables, norm.arrays.mask ? 3 : 2, [&](const Chunks::Chunk& chunk, double* sums) {
         backend.moments(tables.norm(), {chunk.begin, chunk.end(), nullptr}, centre_table.data(), sums);
@@ -159,9 +180,16 @@ void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, 
     const double counted = masked ? totals[2 * channels + c] : all,
                  weight = masked ? 1 / std::max(counted, 1.0) : 1 / all;
     const double offset = totals[c] * weight;
-    const double var = std::max(totals[channels + c] * weight - offset * offset, 0.0);
-    out.mean[c] = centres[c] + offset, out.var[c] = var, out.count[c] = counted;
-    if (out.scaled_var) out.scaled_var[c] = var * 0x1p-130;
+    moments[c] = {centres[c] + offset, std::max(totals[channels + c] * weight - offset * offset, 0.0), counted};
+  }
+  return moments;
+}
+
+void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, const Statistics& out) {
+  const std::vector<ChannelMoments> moments = MeasureChannels(backend, team, norm);
+  for (size_t c = 0; c < moments.size(); ++c) {
+    out.mean[c] = moments[c].mean, out.var[c] = moments[c].var, out.count[c] = moments[c].count;
+    if (out.scaled_var) out.scaled_var[c] = moments[c].var * 0x1p-130;
   }
 }
 

@@ -2,6 +2,8 @@
 // need to merge it with that of other devices.
 #pragma once
 
+#include <vector>
+
 #include "base/team.h"
 #include "kernels/backend.h"
 
@@ -30,6 +32,11 @@ struct Statistics {
   float* scaled_var = nullptr;  // The variance over 2^130, which cannot overflow.
 };
 
+struct ChannelMoments {
+  double mean, var, count;
+};
+
+std::vector<ChannelMoments> MeasureChannels(const Backend& backend, Team& team, const BatchNorm& norm);
 void BatchStatistics(const Backend& backend, Team& team, const BatchNorm& norm, const Statistics& out);
 void BatchNormalize(const Backend& backend, Team& team, const BatchNorm& norm);
 // The sums of dz and of dz * (x - mean).

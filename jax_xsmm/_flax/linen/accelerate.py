@@ -14,6 +14,7 @@ from jax_xsmm._flax.linen.conv import run_conv
 from jax_xsmm._flax.linen.dense import run_dense
 from jax_xsmm._flax.linen.module import Stock
 from jax_xsmm._flax.linen.rnn import run_rnn
+from jax_xsmm._flax.linen.row_norm import run_row_norm
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -23,6 +24,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     inspect.unwrap(nn.Conv.__call__): run_conv,
     inspect.unwrap(nn.ConvTranspose.__call__): run_conv,
     inspect.unwrap(nn.BatchNorm.__call__): run_batch_norm,
+    inspect.unwrap(nn.LayerNorm.__call__): run_row_norm,
+    inspect.unwrap(nn.RMSNorm.__call__): run_row_norm,
+    inspect.unwrap(nn.GroupNorm.__call__): run_row_norm,
     inspect.unwrap(nn.RNN.__call__): run_rnn,
 }
 
@@ -45,7 +49,7 @@ def accelerating() -> Iterator[None]:
 
 
 def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """`fn`, such as `model.apply`, with its stock dense, convolutional, batch-norm and RNN layers on the kernels."""
+    """`fn`, such as `model.apply`, with its stock dense, convolutional, norm and RNN layers on the kernels."""
     if not callable(fn):
         raise TypeError(f"fn must be a function of linen layers, such as model.apply; got {type(fn).__name__}")
 

@@ -12,6 +12,7 @@ from jax_xsmm._flax.nnx.batch_norm import BatchNorm
 from jax_xsmm._flax.nnx.conv import Conv, ConvTranspose
 from jax_xsmm._flax.nnx.linear import Linear
 from jax_xsmm._flax.nnx.rnn import RNN, Bidirectional
+from jax_xsmm._flax.nnx.row_norm import GroupNorm, LayerNorm, RMSNorm
 
 _Model = TypeVar("_Model")
 
@@ -19,7 +20,7 @@ _Model = TypeVar("_Model")
 @functools.cache
 def _accelerated_class(kind: type, pytree: bool) -> type:
     """Our layer for a stock one. A user's subclass of a stock layer gets ours put between the two."""
-    for ours in (Linear, Conv, ConvTranspose, BatchNorm, RNN, Bidirectional):
+    for ours in (Linear, Conv, ConvTranspose, BatchNorm, LayerNorm, RMSNorm, GroupNorm, RNN, Bidirectional):
         stock = ours.__bases__[0]
         if kind is stock:
             return ours
@@ -32,7 +33,7 @@ def _accelerated_class(kind: type, pytree: bool) -> type:
 
 
 def accelerate(model: _Model) -> _Model:
-    """A twin of `model` whose stock linear, convolutional, batch-norm and RNN layers run on the kernels.
+    """A twin of `model` whose stock linear, convolutional, norm and RNN layers run on the kernels.
 
     The two share their Variables, so training either one trains both. `model` itself keeps its stock layers.
     """

@@ -1,12 +1,10 @@
 """The signatures and the checks."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_xsmm._core import activations, arguments
@@ -56,15 +54,7 @@ class Layer:
 def _checked_batch(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Batch:
     x = arguments.array("x", x)
     arguments.float_type("x", x.dtype)
-    try:
-        given = [operator.index(one) for one in np.atleast_1d(np.array(axis, object))]
-    except TypeError as error:
-        raise TypeError(f"axis must be an integer or a sequence of integers, got {axis!r}") from error
-    if not all(-x.ndim <= one < x.ndim for one in given):
-        raise ValueError(f"axis {axis} is out of range for x of shape {x.shape}")
-    axes = tuple(sorted({one % x.ndim for one in given}))
-    if len(axes) < len(given):
-        raise ValueError(f"axis {axis} repeats an axis of x, whose shape is {x.shape}")
+    axes = arguments.axes("axis", axis, x.shape)
     if mask is not None:
         mask = jax.lax.broadcast_to_rank(arguments.broadcastable("mask", mask, x.shape).astype(bool), x.ndim)
     sharded = [axis for axis, mesh_axes in enumerate(spec_of(x)) if mesh_axes and axis not in axes]
@@ -127,9 +117,7 @@ class Functions:
         bias = arguments.optional("bias", bias, batch.channels)
         residual = arguments.optional("residual", residual, batch.x.shape)
         arguments.require_real(batch.x.dtype, scale=scale, bias=bias, residual=residual)
-        epsilon = arguments.number("epsilon", epsilon)
-        if not epsilon >= 0:
-            raise ValueError(f"epsilon must not be negative, got {epsilon}")
+        epsilon = arguments.epsilon(epsilon)
         if statistics is not None:
             given = checked_statistics("statistics", statistics, batch.channels)
             arguments.require_real(batch.x.dtype, statistics=given.mean)

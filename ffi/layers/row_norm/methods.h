@@ -1,0 +1,22 @@
+// The ways to normalise rows, of which there is at least one element.
+#pragma once
+
+#include <cmath>
+
+#include "layers/row_norm/row_norm.h"
+
+namespace jax_xsmm {
+
+struct RowMethod {
+  void (*forward)(const Backend&, Team&, const RowNorm&, float epsilon, Pointer y);
+  void (*backward)(const Backend&, Team&, const RowNorm&, const RowNormGradients&);
+};
+
+extern const RowMethod kByRows;      // One element for each channel.
+extern const RowMethod kByChannels;  // Several: each example goes through batch norm's passes while it is in cache.
+
+inline RowStatistics StatisticsOf(double mean, double variance, float epsilon) {
+  return {float(mean), float(mean - float(mean)), float(1 / std::sqrt(variance + epsilon))};
+}
+
+}  // namespace jax_xsmm

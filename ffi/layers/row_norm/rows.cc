@@ -1,0 +1,292 @@
+// Each pass takes a block that stays in the first cache: some whole rows, or a segment of a long one. Threads share the
+// segments of a row when rows are few.
+#include <algorithm>
+#include <vector>
+
+#include "base/scratch.h"
+#include "gemm/blocking.h"
+#include "gemm/gradient_sums.h"
+#include "layers/row_norm/methods.h"
+
+namespace jax_xsmm {
+namespace {
+
+constexpr Index kBlock = 2048, kBlockRows = 128;
+constexpr Index kBlocksPerTask = 16;
+constexpr Index kExamplesInFloat32 = 64;  // That a column's sum takes before it is added to one in double precision.
+
+// Part of an array as float32: where it lies, or else in a buffer.
+class Floats {
+ public:
+  Floats(const Backend& backend, Pointer array, Index size, bool reads)
+      : backend_(backend), array_(array), size_(size), buffer_(array && array.type != Type::kF32 ? size : 0) {
+    if (reads && buffer_.pointer()) backend.convert({array}, {buffer_.pointer()}, 1, size);
+  }
+
+  float* data() const { return buffer_.pointer() ? buffer_.as() : array_.as<float>(); }
+  void Write() const {
+    if (buffer_.pointer()) backend_.convert({buffer_.pointer()}, {array_}, 1, size_);
+  }
+
+ private:
+  const Backend& backend_;
+  const Pointer array_;
+  const Index size_;
+  const Scratch buffer_;
+};
+
+struct Cut {
+  explicit Cut(const RowNorm& norm)
+      : rows(norm.examples * norm.groups),
+        segment(EvenPiece(norm.width(), kBlock, kPanel)),
+        segments(CeilDiv(norm.width(), segment)),
+        block_rows(std::clamp<Index>(kBlock / norm.width(), 1, kBlockRows)),
+        task_rows(block_rows * CeilDiv(kBlocksPerTask, segments)) {}
+
+  const Index rows, segment, segments, block_rows, task_rows;
+};
+
+struct Block {
+  Block(const Backend& backend, const RowNorm& norm, const Cut& cut, Index row, Index count, Index segment,
+        const RowStatistics* statistics, Pointer result = {})
+      : backend(backend),
+        norm(norm),
+        column(segment * cut.segment),
+        start(row * norm.width() + column),
+        size(count * std::min(cut.segment, norm.width() - column)),
+        x(backend, norm.x + start, size, true),
+        rows{count,
+             size / count,
+             row % norm.groups,
+             norm.groups,
+             norm.width(),
+             x.data(),
+             statistics,
+             Column(norm.scale),
+             Column(norm.bias),
+             result && result.type == Type::kF32 ? result.as<float>() + start : x.data()} {}
+
+  template <class T>
+  T* Column(T* channels) const {
+    return channels ? channels + column : nullptr;
+  }
+  void Normalize(float* z) const {
+    backend.rows.normalize(rows, Floats(backend, norm.residual + start, size, true).data(), z);
+  }
+
+  const Backend& backend;
+  const RowNorm& norm;
+  const Index column, start, size;
+  const Floats x;
+  const Rows rows;
+};
+
+class Forward {
+ public:
+  Forward(const Backend& backend, const RowNorm& norm, float epsilon, Pointer y)
+      : backend_(backend), norm_(norm), cut_(norm), epsilon_(epsilon), y_(y) {}
+
+  void Run(Team& team) const {
+    team.Split(CeilDiv(cut_.rows, cut_.task_rows), [&](Index task, Team& share) {
+      RowStatistics unsaved[kBlockRows];
+      const Index end = std::min(cut_.rows, (task + 1) * cut_.task_rows);
+      for (Index row = task * cut_.task_rows; row < end; row += cut_.block_rows) {
+        RowStatistics* const statistics = norm_.statistics ? norm_.statistics + row : unsaved;
+        cut_.segments == 1 ? RunRows(row, std::min(cut_.block_rows, end - row), statistics)
+                           : RunLongRow(share, row, statistics);
+      }
+    });
+  }
+
+ private:
+  // Sums in float32 will not do if they overflow, underflow, or are of values that differ only in their last bits.
+  bool IsSound(float offset, float variance) const {
+    return (offset * offset <= variance) & (variance + epsilon_ > 1e-30f) & (variance < 1e30f);
+  }
+
+  RowStatistics InDoublePrecision(Index row) const {
+    const Index width = norm_.width();
+    const Floats x(backend_, norm_.x + row * width, width, true);
+    const double first = norm_.centred ? x.data()[0] : 0;
+    double offset = 0, squares = 0;
+    for (Index i = 0; i < width && norm_.centred; ++i) offset += x.data()[i] - first;
+    const double mean = first + offset / width;
+    for (Index i = 0; i < width; ++i) squares += (x.data()[i] - mean) * (x.data()[i] - mean);
+    return StatisticsOf(mean, squares / width, epsilon_);
+  }
+
+  void RunRows(Index row, Index count, RowStatistics* statistics) const {
+    const Block block(backend_, norm_, cut_, row, count, 0, statistics, y_);
+    float centre[kBlockRows], offset[kBlockRows], squares[kBlockRows], inverse[kBlockRows];
+    backend_.rows.moments(block.rows, norm_.centred, centre, offset, squares);
+    int unsound = 0;
+    for (Index i = 0; i < count; ++i) {
+      squares[i] -= offset[i] * offset[i];
+      inverse[i] = 1 / std::sqrt(squares[i] + epsilon_), unsound += !IsSound(offset[i], squares[i]);
+    }
+    for (Index i = 0; i < count; ++i) statistics[i] = {centre[i], offset[i], inverse[i]};
+    for (Index i = 0; i < count && unsound; ++i) {
+      if (!IsSound(offset[i], squares[i])) statistics[i] = InDoublePrecision(row + i);
+    }
+    Write(block);
+  }
+
+  void RunLongRow(Team& team, Index row, RowStatistics* statistics) const {
+    struct Moments {
+      double share, mean, variance;
+      float offset;
+    };
+    std::vector<Moments> segments(cut_.segments);
+    team.For(cut_.segments, [&](Index segment) {
+      const Block block(backend_, norm_, cut_, row, 1, segment, nullptr, y_);
+      float centre[kPanel], offset[kPanel], squares[kPanel];
+      backend_.rows.moments(block.rows, norm_.centred, centre, offset, squares);
+      segments[segment] = {double(block.size) / norm_.width(), double(*centre) + *offset,
+                           *squares - double(*offset) * *offset, std::abs(*offset)};
+    });
+    double mean = segments[0].mean, variance = 0;
+    float offset = 0;
+    for (const Moments& one : segments) mean += one.share * (one.mean - segments[0].mean);
+    for (const Moments& one : segments) {
+      variance += one.share * (one.variance + (one.mean - mean) * (one.mean - mean));
+      offset = std::max(offset, one.offset);
+    }
+    *statistics = IsSound(offset, variance) ? StatisticsOf(mean, variance, epsilon_) : InDoublePrecision(row);
+    team.For(cut_.segments, [&](Index segment) { Write(Block(backend_, norm_, cut_, row, 1, segment, statistics)); });
+  }
+
+  void Write(const Block& block) const {
+    const Floats y(backend_, y_ + block.start, block.size, false);
+    block.Normalize(y.data());
+    if (norm_.activation != Activation::kNone)
+      backend_.activate(norm_.activation, {{y.data()}}, nullptr, {}, 1, block.size);
+    y.Write();
+  }
+
+  const Backend& backend_;
+  const RowNorm& norm_;
+  const Cut cut_;
+  const float epsilon_;
+  const Pointer y_;
+};
+
+// The gradient of the activation's input, in a block.
+class Dz {
+ public:
+  Dz(const Block& block, Pointer dy)
+      : dy_(block.backend, block.norm.activation == Activation::kNone ? dy + block.start : Pointer{}, block.size, true),
+        made_(dy_.data() ? 0 : block.size) {
+    if (dy_.data()) return;
+    const Activation activation = block.norm.activation;
+    const Matrix kept{made_.pointer()};
+    block.Normalize(made_.as());
+    if (activation != Activation::kRelu && !block.backend.activations[int(activation)].keeps_input) {
+      block.backend.activate(activation, kept, nullptr, {}, 1, block.size);
+    }
+    block.backend.activation_gradient(activation, {dy + block.start}, kept, kept, nullptr, 1, block.size);
+  }
+
+  float* data() const { return dy_.data() ? dy_.data() : made_.as(); }
+
+ private:
+  const Floats dy_;
+  const Scratch made_;
+};
+
+class Backward {
+ public:
+  Backward(const Backend& backend, const RowNorm& norm, const RowNormGradients& gradients, int threads)
+      : backend_(backend),
+        norm_(norm),
+        gradients_(gradients),
+        cut_(norm),
+        parts_(std::clamp<Index>(cut_.rows / (cut_.segments == 1 ? cut_.block_rows : 8), 1, threads)),
+        in_one_sum_(parts_ == 1 && norm.examples <= kExamplesInFloat32),
+        dscale_(in_one_sum_ ? Pointer{} : gradients.dscale, norm.channels, parts_),
+        dbias_(in_one_sum_ ? Pointer{} : gradients.dbias, norm.channels, parts_) {}
+
+  void Run(Team& team) const {
+    team.Split(parts_, [&](Index part, Team& share) { RunPart(part, share); });
+    dscale_.Finish();
+    dbias_.Finish();
+  }
+
+ private:
+  void RunPart(Index part, Team& team) const {
+    const Index channels = norm_.channels, padded = channels + kPanel;
+    const Scratch dscale(gradients_.dscale ? padded : 0), dbias(gradients_.dbias ? padded : 0);
+    const auto keep = [&](const Scratch& sums, const BiasSum& total, Pointer out) {
+      if (!out) return;
+      in_one_sum_
+          ? backend_.convert({sums.pointer()}, {out}, 1, channels)
+          : backend_.activation_gradient(Activation::kNone, {sums.pointer()}, {}, {}, total.Part(part), 1, channels);
+    };
+    const Index end = cut_.rows * (part + 1) / parts_;
+    const Index rows_in_float32 = RoundUp(kExamplesInFloat32 * norm_.groups, cut_.block_rows);
+    for (Index first = cut_.rows * part / parts_; first < end; first += rows_in_float32) {
+      for (float* sums : {dscale.as(), dbias.as()}) std::fill_n(sums, sums ? padded : 0, 0);
+      for (Index row = first; row < std::min(end, first + rows_in_float32); row += cut_.block_rows) {
+        cut_.segments == 1 ? RunRows(row, std::min(cut_.block_rows, end - row), dscale.as(), dbias.as())
+                           : RunLongRow(team, row, dscale.as(), dbias.as());
+      }
+      keep(dscale, dscale_, gradients_.dscale), keep(dbias, dbias_, gradients_.dbias);
+    }
+  }
+
+  void RunRows(Index row, Index count, float* dscale, float* dbias) const {
+    const Block block(backend_, norm_, cut_, row, count, 0, norm_.statistics + row, gradients_.dx);
+    const Dz dz(block, gradients_.dy);
+    float plain[kBlockRows], weighted[kBlockRows];
+    backend_.rows.gradient_sums(block.rows, dz.data(), plain, weighted, dscale, dbias);
+    Write(block, dz, plain, weighted);
+  }
+
+  void RunLongRow(Team& team, Index row, float* dscale, float* dbias) const {
+    std::vector<std::pair<float, float>> segments(cut_.segments);
+    team.For(cut_.segments, [&](Index segment) {
+      const Block block(backend_, norm_, cut_, row, 1, segment, norm_.statistics + row, gradients_.dx);
+      float plain[kPanel], weighted[kPanel];
+      backend_.rows.gradient_sums(block.rows, Dz(block, gradients_.dy).data(), plain, weighted, block.Column(dscale),
+                                  block.Column(dbias));
+      segments[segment] = {*plain, *weighted};
+    });
+    double plain = 0, weighted = 0;
+    for (const auto& one : segments) plain += one.first, weighted += one.second;
+    team.For(cut_.segments, [&](Index segment) {
+      const Block block(backend_, norm_, cut_, row, 1, segment, norm_.statistics + row);
+      float own_plain = plain, own_weighted = weighted;
+      Write(block, Dz(block, gradients_.dy), &own_plain, &own_weighted);
+    });
+  }
+
+  void Write(const Block& block, const Dz& dz, float* plain, float* weighted) const {
+    if (gradients_.dresidual) backend_.convert({{dz.data()}}, {gradients_.dresidual + block.start}, 1, block.size);
+    if (!gradients_.dx) return;
+    const float factor = 1.0f / norm_.width();
+    for (Index i = 0; i < block.rows.count; ++i)
+      plain[i] = norm_.centred ? plain[i] * factor : 0, weighted[i] *= factor;
+    const Floats dx(backend_, gradients_.dx + block.start, block.size, false);
+    backend_.rows.gradient(block.rows, dz.data(), plain, weighted, dx.data());
+    dx.Write();
+  }
+
+  const Backend& backend_;
+  const RowNorm& norm_;
+  const RowNormGradients& gradients_;
+  const Cut cut_;
+  const Index parts_;
+  const bool in_one_sum_;
+  const BiasSum dscale_, dbias_;
+};
+
+}  // namespace
+
+constinit const RowMethod kByRows = {
+    [](const Backend& backend, Team& team, const RowNorm& norm, float epsilon, Pointer y) {
+      Forward(backend, norm, epsilon, y).Run(team);
+    },
+    [](const Backend& backend, Team& team, const RowNorm& norm, const RowNormGradients& gradients) {
+      Backward(backend, norm, gradients, team.size()).Run(team);
+    }};
+
+}  // namespace jax_xsmm

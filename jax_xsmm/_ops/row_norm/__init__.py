@@ -1,0 +1,1 @@
+"""Layer, RMS and group normalisation, in which each example is normalised alone."""

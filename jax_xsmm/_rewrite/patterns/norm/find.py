@@ -1,0 +1,100 @@
+"""Normalisation by an array's own statistics, found from its square root."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
+from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
+from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
+from jax_xsmm._rewrite.layout import View
+from jax_xsmm._rewrite.patterns.activation import is_taken
+from jax_xsmm._rewrite.patterns.norm import batch, rows
+from jax_xsmm._rewrite.patterns.norm.algebra import (
+    AFFINE,
+    LONGEST,
+    PRIMITIVES,
+    Layer,
+    Normalization,
+    reshaped,
+    source_of,
+)
+
+_NEAREST_SUMS = 3
+
+
+class _Found(NamedTuple):
+    layer: Layer
+    replacement: Callable[[Normalization, Layer], Replacement | None]
+
+
+def _nearest_sums(graph: Graph, root: Node) -> list[Node]:
+    pending, seen, sums = list(root.inputs), set[Node](), list[Node]()
+    while pending and len(seen) < LONGEST and len(sums) < _NEAREST_SUMS:
+        if (node := graph.makers.get(pending.pop(0))) and node.name in PRIMITIVES and node not in seen:
+            seen.add(node)
+            pending += node.inputs if node.name not in ("rsqrt", "sqrt") else ()
+            sums += [node] * (node.name == "reduce_sum")
+    return sums
+
+
+def _base_of_square(graph: Graph, value: Value) -> Value | None:
+    if (node := graph.makers.get(value)) is None:
+        return None
+    is_power = node.name == "square" or node.name == "integer_pow" and node.params["y"] == 2
+    return node.inputs[0] if is_power or node.name == "mul" and node.inputs[0] is node.inputs[1] else None
+
+
+def _guesses(graph: Graph, root: Node) -> Iterator[tuple[Value, Sequence[int], bool]]:
+    """What may be normalised, along which axes, and whether about its mean.
+
+    A layer norm is also an RMS norm of the centred values, so those come last.
+    """
+    sums = [(node.inputs[0], node.params["axes"]) for node in _nearest_sums(graph, root)]
+    if len(sums) > 1:
+        for summand, axes in sorted(sums, key=lambda one: _base_of_square(graph, one[0]) is not None):
+            yield summand, axes, True
+    for summand, axes in sums[:1]:
+        if base := _base_of_square(graph, summand):
+            yield base, axes, False
+
+
+def _is_only_for(graph: Graph, value: Value, later: Value) -> bool:
+    while value is not later:
+        if (reader := graph.only_reader(value)) is None or reader.name not in AFFINE:
+            return False
+        value = reader.outputs[0]
+    return True
+
+
+def _longest(root: Node, site: Site, algebra: Normalization) -> _Found | None:
+    found = None
+    for node in site.graph.descendants(root.outputs[0], AFFINE, LONGEST // 4):
+        y = node.outputs[0]
+        result = reshaped(algebra.x, y, algebra.shape)
+        if result is None or y.dtype != algebra.dtype or y.aval.weak_type or is_taken(site, View.whole(y)):
+            continue
+        # What another node reads would be computed twice.
+        if found and not _is_only_for(site.graph, found.layer.result.value, y):
+            continue
+        if layer := batch.match(algebra, result):
+            found = _Found(layer, batch.replacement)
+        elif layer := rows.match(algebra, result):
+            found = _Found(layer, rows.replacement)
+    return found
+
+
+@pattern("rsqrt", "sqrt")
+def find_norm(root: Node, site: Site) -> Replacement | None:
+    for summand, axes, centred in _guesses(site.graph, root) if site.rewriter.native else ():
+        own_type = source_of(site.graph, summand).value.dtype
+        if (
+            own_type not in NATIVE_FLOATS
+            or 0 in summand.shape
+            or not 1 < size_of(summand.shape[i] for i in axes) < 2**31
+        ):
+            continue
+        for dtype in dict.fromkeys([own_type, FLOAT32]):
+            algebra = Normalization(site.graph, summand, axes, centred, dtype)
+            if found := _longest(root, site, algebra):
+                return found.replacement(algebra, found.layer)
+    return None

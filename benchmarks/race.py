@@ -80,7 +80,7 @@ def _answer(worker: Worker, case: Case, inputs: Arrays) -> Arrays:
 
 
 def _expected_of(contender: str, case: Case, expected: Arrays) -> Arrays:
-    """Peers may sum the gradient of a bias or a scale in bfloat16, which over thousands of rows leaves no digit right."""
+    """Peers may sum a bias's or a scale's gradient in bfloat16, which over many rows leaves no digit right."""
     if contender == OURS or case.dtype != "bfloat16":
         return expected
     return {name: array for name, array in expected.items() if not name.endswith(("bias", "offset", "scale"))}

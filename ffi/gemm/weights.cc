@@ -6,11 +6,12 @@
 namespace jax_xsmm {
 
 Weights::Weights(const Backend& backend, Team& team, const Operand& source, Shape shape, std::optional<Format> format)
-    : operand_(source), gate_stride_(source.in_panels || format ? RoundUp(shape.units, kPanel) : shape.units) {
+    : operand_(source),
+      gate_stride_(source.in_panels || (format && !shape.together) ? RoundUp(shape.units, kPanel) : shape.units) {
   if (source.in_panels)
     ClearPadding(shape);
   else if (format && !source.compressed)
-    PackPanels(backend, team, shape, *format);
+    PackPanels(backend, team, shape.together ? Shape{shape.depth, shape.gates * shape.units} : shape, *format);
 }
 
 Format Weights::FormatFor(const Backend& backend, Type compute, Index rows) {
@@ -23,7 +24,7 @@ void Weights::PackPanels(const Backend& backend, Team& team, Shape shape, Format
   constexpr Index kColumns = 16 * kPanel;
   const Index per_word = ElementsPerWord(format), pieces = CeilDiv(shape.units, kColumns);
   const Index panel_stride = (CeilDiv(shape.depth, per_word) | 1) * kPanel * per_word;
-  panels_.emplace(shape.gates * gate_stride_ / kPanel * panel_stride, per_word == 1 ? Type::kF32 : Type::kBf16);
+  panels_.emplace(shape.gates * CeilDiv(shape.units, kPanel) * panel_stride, per_word == 1 ? Type::kF32 : Type::kBf16);
   const Operand source = operand_;
   operand_ = Operand::Panels(panels_->pointer(), panel_stride);
   team.For(shape.gates * pieces, [&](Index task) {

@@ -14,9 +14,10 @@ class Weights {
  public:
   struct Shape {
     Index depth, units, gates = 1;
+    bool together = false;  // Whether every product takes all the gates.
   };
 
-  // Packs `source` if `format` is given and it is a plain matrix. Each gate then starts a panel.
+  // Packs `source` if `format` is given and it is a plain matrix. Each gate that is used alone then starts a panel.
   Weights(const Backend& backend, Team& team, const Operand& source, Shape shape, std::optional<Format> format = {});
 
   // Columns from one gate to the next.

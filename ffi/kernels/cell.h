@@ -9,9 +9,10 @@ namespace jax_xsmm {
 struct CellStep {
   Index units, hidden;
   Activation activation;
-  const float *a, *b;  // x @ kernel and h @ recurrent_kernel, with gates `gate_stride` apart.
-  Index gate_stride;
-  const float *bias, *recurrent_bias;  // Gates are `hidden` apart, here and in the record.
+  const float *a, *b;  // x @ kernel and h @ recurrent_kernel.
+  Index a_gate_stride, b_gate_stride;
+  const float *bias, *recurrent_bias, *peepholes;  // Gates are `hidden` apart, here and in the record.
+  float attention;
   const float* h;
   float *next_h, *c;
   float* record;  // What the backward pass needs, or null.
@@ -21,12 +22,13 @@ struct CellStep {
 struct CellGradient {
   Index units, hidden;
   Activation activation;
-  const float* record;
+  const float *record, *peepholes;
+  float attention;
   Pointer dh_output, dc_output;
   float *dh, *dc;          // Of the new state on entry, and of the old one, bar the recurrent product's part, on exit.
-  float *da, *db;          // db is written only where it differs from da.
-  const float* d_gated_h;  // With the reset before the product: the gradient of r * h, and r * h itself.
-  float* gated_h;
+  float *da, *db;          // db is written only where it differs from da. The cell's terms follow the gates in da.
+  const float* d_gated_h;  // With the reset before the product: the gradient of r * h.
+  float* gated_h;          // What a second product multiplies, if there is one: r * h, or h before its projection.
 };
 
 // A phase multiplies a state by some gates' recurrent weights, and then runs `step`. The first phase multiplies h, and
@@ -46,6 +48,11 @@ struct Cell {
   bool has_c = false, has_recurrent_bias = false;
   bool writes_db = false;  // Whether the gradient of the recurrent product differs from that of the input's.
   Index forget_gate = -1;  // The gate that takes a forget bias, if any does.
+  Index peepholes = 0;     // Gates that have them.
+  bool attends = false;
+
+  // Vectors that are summed over the rows into the peepholes' gradient, or over the units into the attention's.
+  [[gnu::always_inline]] constexpr Index terms() const { return peepholes + attends; }
 };
 
 }  // namespace jax_xsmm

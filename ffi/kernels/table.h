@@ -30,7 +30,8 @@ constexpr DotKernel kDots[] = {
 };
 
 // A cell's place is its code in exported programs: only append.
-constexpr Cell kCells[] = {kLstm, kGru, kGruResetBefore, kRnn};
+constexpr Cell kCells[] = {kLstm<false>, kGru<false>, kGruResetBefore<false>, kRnn,
+                           kLstm<true>,  kGru<true>,  kGruResetBefore<true>};
 
 constexpr VectorKernels kVectorKernels = {
     .activations = Activations::kTraits,

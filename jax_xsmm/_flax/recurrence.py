@@ -1,4 +1,4 @@
-"""What the linen and nnx recurrent layers have in common: Flax's cells on the kernels, and resets for any cell."""
+"""What the linen and nnx recurrent layers have in common: Flax's cells on the kernels, and flags for any cell."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from flax.linen.recurrent import flip_sequences
 
 from jax_xsmm._core import arguments
-from jax_xsmm._core.arguments import FLOAT32, static
+from jax_xsmm._core.arguments import FLOAT32, Arrays, static
 from jax_xsmm._flax.common import fused, precision_reasons, promoted, type_reasons
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 
@@ -19,15 +19,16 @@ from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """Inputs with their resets. It passes for an array in Flax's `RNN`, which has no `resets`."""
+    """Inputs with their `resets` or `mask`. It passes for an array in Flax's `RNN`, which has neither."""
 
     inputs: jax.Array
-    resets: jax.Array
+    flags: Arrays
     reverse: bool = static()
 
     @classmethod
-    def of(cls, inputs: jax.Array, resets: Any, feature_axes: int, reverse: bool) -> "Episodes":
-        return cls(jnp.asarray(inputs), arguments.flags("resets", resets, inputs.shape[:-feature_axes]), reverse)
+    def of(cls, inputs: jax.Array, flags: Arrays, feature_axes: int, reverse: bool) -> "Episodes":
+        checked = {name: arguments.flags(name, one, inputs.shape[:-feature_axes]) for name, one in flags.items()}
+        return cls(jnp.asarray(inputs), checked, reverse)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,12 +41,26 @@ class Episodes:
     def step(self, cell: Callable[[Any, jax.Array], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
         """One step of any cell, once Flax's scan has sliced this."""
 
-        def cut(state: jax.Array) -> jax.Array:
-            resets = jnp.expand_dims(self.resets, range(self.resets.ndim, state.ndim))
-            return jnp.where(resets, jnp.zeros_like(state), state)
+        def cut(carry: Any) -> Any:
+            return self._where("resets", _zeros(carry), carry) if "resets" in self.flags else carry
 
-        carry, y = cell(carry if self.reverse else jax.tree.map(cut, carry), self.inputs)
-        return jax.tree.map(cut, carry) if self.reverse else carry, y
+        old = carry if self.reverse else cut(carry)
+        if "mask" in self.flags:
+            new, y = cell(old, self._where("mask", self.inputs, _zeros(self.inputs)))
+            new, y = self._where("mask", (new, y), (old, _zeros(y)))
+        else:
+            new, y = cell(old, self.inputs)
+        return cut(new) if self.reverse else new, y
+
+    def _where(self, name: str, chosen: Any, others: Any) -> Any:
+        def choose(one: jax.Array, other: jax.Array) -> jax.Array:
+            return jnp.where(jnp.expand_dims(self.flags[name], range(self.flags[name].ndim, one.ndim)), one, other)
+
+        return jax.tree.map(choose, chosen, others)
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, tree)
 
 
 def with_whole_lengths(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +118,7 @@ class Recurrence:
         residual = self.kind == "rnn" and self.cell.residual and types[0] != FLOAT32
         return type_reasons(types, x) | {"the kernels add a residual only in float32": residual}
 
-    def __call__(self, x: jax.Array, carry: Any, lengths: Any, resets: Any, options: SequenceOptions) -> Any:
+    def __call__(self, x: jax.Array, carry: Any, lengths: Any, flags: Arrays, options: SequenceOptions) -> Any:
         batch, steps = options.step_shape(x.shape)[:-1], x.shape[0 if options.time_major else -2]
         if lengths is not None:
             lengths = jnp.broadcast_to(arguments.broadcastable("seq_lengths", lengths, batch), batch)
@@ -111,7 +126,7 @@ class Recurrence:
             jnp.concatenate(gates, axis=-1) for gates in (self.kernels, self.recurrent_kernels, self.biases)
         )
         common: dict[str, Any] = dict(zip(("dtype", "out_dtype"), self.types(x, carry)))
-        common |= {"initial_state": carry, "lengths": lengths, "resets": resets}
+        common |= {"initial_state": carry, "lengths": lengths, **flags}
         common |= {"reverse": options.reverse, "time_major": options.time_major}
         if self.kind == "lstm":
             outputs, carry = lstm(x, kernel, recurrent_kernel, bias, **common)
@@ -129,10 +144,9 @@ class Recurrence:
         return (carry, outputs) if options.return_carry else outputs
 
 
-def with_halves(module: Any, halves: Iterable[Callable[..., Any]], resets: Any) -> Any:
-    """A shallow copy of a `Bidirectional`, on which Flax's own call runs these halves and gives them `resets`."""
-    keywords = {} if resets is None else {"resets": resets}
-    forward, backward = (functools.partial(half, **keywords) for half in halves)
+def with_halves(module: Any, halves: Iterable[Callable[..., Any]], flags: Arrays) -> Any:
+    """A shallow copy of a `Bidirectional`, on which Flax's own call runs these halves and gives them the flags."""
+    forward, backward = (functools.partial(half, **flags) for half in halves)
     view = object.__new__(type(module))
     vars(view).update(vars(module), forward_rnn=forward, backward_rnn=backward)
     return view

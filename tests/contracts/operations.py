@@ -187,6 +187,18 @@ def ragged_gru_reset_before(ops, x, kernel, recurrent, bias, h):
     return ops.gru(x, kernel, recurrent, bias, initial_state=h, lengths=LENGTHS, resets=RESETS, reset_after=False)
 
 
+@listed(VARIANTS, (ROWS, 3, 1), (1, 8), (1, 8), (3, 2), (2, 1), (ROWS, 2), (ROWS, 1), rows=3)
+def masked_lstm_with_peepholes_and_projection(ops, x, kernel, recurrent, peepholes, projection, *state):
+    options = {"peepholes": peepholes, "projection": projection, "mask": ~RESETS, "resets": RESETS[::-1]}
+    return ops.lstm(x, kernel, recurrent, initial_state=state, **options)
+
+
+@listed(VARIANTS, (ROWS, 3, 1), (1, 6), (2, 6), (ROWS, 3), (ROWS, 2), rows=3)
+def masked_gru_with_attention(ops, x, kernel, recurrent, attention, h):
+    options = {"mask": ~RESETS, "resets": RESETS[::-1], "lengths": LENGTHS, "reverse": True}
+    return ops.gru(x, kernel, recurrent, attention=attention, initial_state=h, **options)
+
+
 @listed(OPERATIONS, (2, ROWS, 2), (2, 2, 2), (ROWS, 2), (2,), (ROWS, 1), rows=3)
 def brgemm(ops, a, b, c, bias, factor):
     return ops.brgemm(a, b, c, alpha=0.5, beta=2.0, bias=bias, post_ops=["sigmoid", ("mul", factor)])

@@ -66,6 +66,12 @@ def recurrent(choose):
     sequence, width = (steps, *batch) if options["time_major"] else (*batch, steps), gates * hidden
     shapes = {"x": (*sequence, inputs), "kernel": (inputs, width), "recurrent_kernel": (hidden, width)}
     shapes |= some(choose, bias=(width,), initial_state=(*batch, hidden), lengths=batch, resets=sequence)
+    own = {
+        "lstm": {"peepholes": (3, hidden), "projection": (hidden, hidden)},
+        "gru": {"attention": sequence},
+        "rnn": {},
+    }
+    shapes |= some(choose, mask=sequence, **own[name])
     return name, shapes, options, choose(st.sampled_from([0, gates]))
 
 

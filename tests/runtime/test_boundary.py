@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, normal, wide
-from support.every_target import inputs, training_step, window_inputs, window_step
+from support.every_target import inputs, row_norm_inputs, row_norm_step, training_step, window_inputs, window_step
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
@@ -75,6 +75,7 @@ def well_formed_calls():
     with mock.patch.object(jax.ffi, "ffi_lowering", recording):
         jax.jit(training_step(jx)).lower(*inputs())
         jax.jit(window_step(jx)).lower(*window_inputs())
+        jax.jit(row_norm_step(jx)).lower(*row_norm_inputs())
     return calls
 
 

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, buffers, normal, run_native, targets, wide
-from support.every_target import SPARSE, inputs, training_step, window_inputs, window_step
+from support.every_target import (
+    SPARSE,
+    inputs,
+    row_norm_inputs,
+    row_norm_step,
+    training_step,
+    window_inputs,
+    window_step,
+)
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
@@ -23,7 +31,7 @@ SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 SAVED_LATER_BUFFERS = SAVED_PROGRAM.with_name("later_buffers_v2.jaxexport")
-SAVED_WINDOWS = SAVED_PROGRAM.with_name("windows_v1.jaxexport")
+LATER_STEPS = {"windows_v1": (window_step, window_inputs), "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs)}
 TOLERANCE = 2e-5
 
 
@@ -57,26 +65,31 @@ def test_the_saved_training_step_gives_its_numbers(backend):
     assert_close(compiled(*operands), expected, TOLERANCE)
 
 
-def serialize_windows():
-    exporting = jax.export.export(jax.jit(window_step(jx)), disabled_checks=jx.export_checks())
-    return exporting(*window_inputs()).serialize()
+def serialize_step(name):
+    step, operands = LATER_STEPS[name]
+    return jax.export.export(jax.jit(step(jx)), disabled_checks=jx.export_checks())(*operands()).serialize()
 
 
 @functools.cache
-def load_windows():
-    exported = jax.export.deserialize(bytearray(SAVED_WINDOWS.read_bytes()))
+def load_step(name):
+    step, operands = LATER_STEPS[name]
+    exported = jax.export.deserialize(bytearray(SAVED_PROGRAM.with_stem(name).read_bytes()))
     with jax.enable_x64():
-        expected = wide(jax.jit(window_step(jx.reference))(*wide(window_inputs())))
-    return jax.jit(exported.call).lower(*window_inputs()).compile(), expected
+        expected = wide(jax.jit(step(jx.reference))(*wide(operands())))
+    return jax.jit(exported.call).lower(*operands()).compile(), operands(), expected
 
 
-def test_the_saved_step_with_windows_gives_the_right_numbers(backend):
-    compiled, expected = load_windows()
-    assert_close(compiled(*window_inputs()), expected, TOLERANCE)
+@pytest.mark.parametrize("name", LATER_STEPS)
+def test_the_later_saved_steps_give_the_right_numbers(backend, name):
+    compiled, operands, expected = load_step(name)
+    assert_close(compiled(*operands), expected, TOLERANCE)
 
 
 def test_the_saved_steps_use_every_target():
-    assert {*targets(load()[0]), *targets(load_windows()[0])} == set(_extension.targets())
+    programs = [load()[0], *(load_step(name)[0] for name in LATER_STEPS)]
+    assert {target for program in programs for target in targets(program)} == set(_extension.targets())
+    later = {"mask", "peepholes", "dpeepholes", "attention", "dattention", "packed_projection", "dprojection"}
+    assert later <= buffers(programs[-1].as_text())
 
 
 def serving(ops):

@@ -1,4 +1,4 @@
-"""Two training steps that call every native target between them."""
+"""Training steps that call every native target between them."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ WEIGHTS = {
 
 
 def training_step(ops):
-    """The loss and gradients with every cell, every layout of a kernel, and every target but the windows."""
+    """The loss and gradients with every cell, every layout of a kernel, and the first targets."""
     pack, sparse = (jx.pack, jx.compress(SPARSE)) if ops is jx else (lambda kernel, **_: kernel, SPARSE)
 
     def loss(weights, x):
@@ -69,6 +69,28 @@ def window_step(ops):
     return jax.value_and_grad(loss, (0, 1, 2, 3))
 
 
-def window_inputs():
-    shapes = (2, 6, 7, 3), (2, 3, 3, 5), (5,), (3, 3, 1, 5)
+def waves(*shapes):
     return [np.float32(np.sin(np.arange(np.prod(shape)) ** 2 % 1009).reshape(shape)) for shape in shapes]
+
+
+def window_inputs():
+    return waves((2, 6, 7, 3), (2, 3, 3, 5), (5,), (3, 3, 1, 5))
+
+
+def row_norm_step(ops):
+    """The loss and gradients of a model that uses every buffer of the row norms, and the later recurrent cells."""
+
+    def loss(x, scale, bias, lstm, peepholes, projection, gru, attention):
+        y = ops.group_norm(x, scale, bias, groups=2, residual=x, activation="silu")
+        y = ops.rms_norm(ops.layer_norm(y, scale, bias), scale)
+        y, _ = ops.lstm(y, lstm, lstm, peepholes=peepholes, projection=projection, mask=~RESETS)
+        panels = jx.pack(projection) if ops is jx else projection
+        y, _ = ops.lstm(y, lstm, lstm, projection=panels, reverse=True)
+        y, _ = ops.gru(y, gru, gru, attention=attention, mask=~RESETS[::-1], resets=RESETS)
+        return jnp.sin(ops.gru(y, gru, gru, attention=attention, reset_after=False)[0]).sum()
+
+    return jax.value_and_grad(loss, range(8))
+
+
+def row_norm_inputs():
+    return waves((6, 4, 4), (4,), (4,), (4, 20), (3, 5), (5, 4), (4, 12), (6, 4))

@@ -6,23 +6,26 @@
 namespace jax_xsmm {
 namespace {
 
-template <bool kResetAfter>
+template <bool kResetAfter, bool kAttends>
 struct Gru {
+  static Vec Attended(const auto& u, Vec z) { return kAttends ? z * (1 - u.step.attention) : z; }
+
   template <class Units>
   static void Step(const Units& u) {
     const Vec r = Sigmoid(u.A(0) + u.BiasedB(0)), z = Sigmoid(u.A(1) + u.BiasedB(1)), b_n = u.BiasedB(2);
     const Vec n = Tanh(kResetAfter ? Fma(r, b_n, u.A(2)) : u.A(2) + b_n), h = u.Get(u.step.h);
     kResetAfter ? u.Record(r, z, n, h, b_n) : u.Record(r, z, n, h);
-    u.Set(u.step.next_h, u.step.h_output, Fma(z, h, (1 - z) * n));
+    u.Set(u.step.next_h, u.step.h_output, Fma(Attended(u, z), h, (1 - Attended(u, z)) * n));
   }
 
   template <class Units>
   static void Gradient(const Units& u) {
     const Vec r = u.Recorded(0), z = u.Recorded(1), n = u.Recorded(2), h = u.Recorded(3);
     const Vec dh = u.Incoming(u.step.dh, u.step.dh_output);
-    const Vec dz = SigmoidBackward(dh * (h - n), z), dn = TanhBackward(dh * (1 - z), n);
-    u.Set(u.step.dh, dh * z);
+    const Vec dz = SigmoidBackward(Attended(u, dh * (h - n)), z), dn = TanhBackward(dh * (1 - Attended(u, z)), n);
+    u.Set(u.step.dh, dh * Attended(u, z));
     u.Set(u.step.da + u.step.hidden, dz, dn);
+    if (kAttends) u.Set(u.step.da + 3 * u.step.hidden, dh * (n - h) * z);
     if constexpr (kResetAfter) {
       const Vec dr = SigmoidBackward(dn * u.Recorded(4), r);
       u.Set(u.step.da, dr);
@@ -47,14 +50,27 @@ struct ResetGate {
   }
 };
 
-constexpr Phase kGruPhases[] = {PhaseOf<Gru<true>>(0, 3, Start::kResume)};
-constexpr Cell kGru = {
-    .name = "gru", .gates = 3, .slots = 5, .phases = kGruPhases, .has_recurrent_bias = true, .writes_db = true};
+template <bool kAttends>
+constexpr Phase kGruPhases[1] = {PhaseOf<Gru<true, kAttends>>(0, 3, Start::kResume)};
+template <bool kAttends>
+constexpr Cell kGru = {.name = kAttends ? "gru_attention" : "gru",
+                       .gates = 3,
+                       .slots = 5,
+                       .phases = kGruPhases<kAttends>,
+                       .has_recurrent_bias = true,
+                       .writes_db = true,
+                       .attends = kAttends};
 
-constexpr Phase kGruResetBeforePhases[] = {PhaseOf<ResetGate>(0, 2, Start::kResume),
-                                           PhaseOf<Gru<false>>(2, 1, Start::kZero)};
-constexpr Cell kGruResetBefore = {
-    .name = "gru_reset_before", .gates = 3, .slots = 4, .phases = kGruResetBeforePhases, .has_recurrent_bias = true};
+template <bool kAttends>
+constexpr Phase kGruResetBeforePhases[2] = {PhaseOf<ResetGate>(0, 2, Start::kResume),
+                                            PhaseOf<Gru<false, kAttends>>(2, 1, Start::kZero)};
+template <bool kAttends>
+constexpr Cell kGruResetBefore = {.name = kAttends ? "gru_reset_before_attention" : "gru_reset_before",
+                                  .gates = 3,
+                                  .slots = 4,
+                                  .phases = kGruResetBeforePhases<kAttends>,
+                                  .has_recurrent_bias = true,
+                                  .attends = kAttends};
 
 }  // namespace
 }  // namespace jax_xsmm

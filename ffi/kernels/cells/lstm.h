@@ -6,12 +6,18 @@
 namespace jax_xsmm {
 namespace {
 
+template <bool kPeepholes>
 struct Lstm {
+  // The peepholes are those of i, f and o.
+  static Vec Peep(const auto& u, int peephole, Vec factor, Vec sum) {
+    return kPeepholes ? Fma(u.Get(u.step.peepholes + peephole * u.step.hidden), factor, sum) : sum;
+  }
+
   template <class Units>
   static void Step(const Units& u) {
-    const Vec i = Sigmoid(u.A(0) + u.B(0)), f = Sigmoid(u.A(1) + u.B(1));
-    const Vec g = Tanh(u.A(2) + u.B(2)), o = Sigmoid(u.A(3) + u.B(3));
-    const Vec old_c = u.Get(u.step.c), c = Fma(f, old_c, i * g);
+    const Vec old_c = u.Get(u.step.c);
+    const Vec i = Sigmoid(Peep(u, 0, old_c, u.A(0) + u.B(0))), f = Sigmoid(Peep(u, 1, old_c, u.A(1) + u.B(1)));
+    const Vec g = Tanh(u.A(2) + u.B(2)), c = Fma(f, old_c, i * g), o = Sigmoid(Peep(u, 2, c, u.A(3) + u.B(3)));
     u.Record(i, f, g, o, old_c);
     u.Set(u.step.c, u.step.c_output, c);
     u.Set(u.step.next_h, u.step.h_output, o * Tanh(c));
@@ -20,17 +26,27 @@ struct Lstm {
   template <class Units>
   static void Gradient(const Units& u) {
     const Vec i = u.Recorded(0), f = u.Recorded(1), g = u.Recorded(2), o = u.Recorded(3), old_c = u.Recorded(4);
-    const Vec tanh_c = Tanh(Fma(f, old_c, i * g));
-    const Vec dh = u.Incoming(u.step.dh, u.step.dh_output);
-    const Vec dc = u.Incoming(u.step.dc, u.step.dc_output) + TanhBackward(dh * o, tanh_c);
-    u.Set(u.step.da, SigmoidBackward(dc * g, i), SigmoidBackward(dc * old_c, f), TanhBackward(dc * i, g),
-          SigmoidBackward(dh * tanh_c, o));
-    u.Set(u.step.dc, dc * f);
+    const Vec c = Fma(f, old_c, i * g), tanh_c = Tanh(c);
+    const Vec dh = u.Incoming(u.step.dh, u.step.dh_output), d_o = SigmoidBackward(dh * tanh_c, o);
+    const Vec dc = Peep(u, 2, d_o, u.Incoming(u.step.dc, u.step.dc_output) + TanhBackward(dh * o, tanh_c));
+    const Vec di = SigmoidBackward(dc * g, i), df = SigmoidBackward(dc * old_c, f);
+    u.Set(u.step.da, di, df, TanhBackward(dc * i, g), d_o);
+    u.Set(u.step.dc, Peep(u, 0, di, Peep(u, 1, df, dc * f)));
+    if (kPeepholes) u.Set(u.step.da + 4 * u.step.hidden, di * old_c, df * old_c, d_o * c);
+    if (u.step.gated_h) u.Set(u.step.gated_h, o * tanh_c);
   }
+
+  static constexpr Phase kPhases[] = {PhaseOf<Lstm>(0, 4, Start::kZero)};
 };
 
-constexpr Phase kLstmPhases[] = {PhaseOf<Lstm>(0, 4, Start::kZero)};
-constexpr Cell kLstm = {.name = "lstm", .gates = 4, .slots = 5, .phases = kLstmPhases, .has_c = true, .forget_gate = 1};
+template <bool kPeepholes>
+constexpr Cell kLstm = {.name = kPeepholes ? "lstm_peepholes" : "lstm",
+                        .gates = 4,
+                        .slots = 5,
+                        .phases = Lstm<kPeepholes>::kPhases,
+                        .has_c = true,
+                        .forget_gate = 1,
+                        .peepholes = kPeepholes ? 3 : 0};
 
 }  // namespace
 }  // namespace jax_xsmm

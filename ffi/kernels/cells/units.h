@@ -14,8 +14,8 @@ struct StepUnits {
   Lanes lanes;
 
   Vec Get(const float* row, Index offset = 0) const { return LoadFloats(row + offset + unit, lanes); }
-  Vec A(int gate) const { return Get(step.a, gate * step.gate_stride) + Get(step.bias, gate * step.hidden); }
-  Vec B(int gate) const { return Get(step.b, gate * step.gate_stride); }
+  Vec A(int gate) const { return Get(step.a, gate * step.a_gate_stride) + Get(step.bias, gate * step.hidden); }
+  Vec B(int gate) const { return Get(step.b, gate * step.b_gate_stride); }
   Vec BiasedB(int gate) const { return B(gate) + Get(step.recurrent_bias, gate * step.hidden); }
 
   void Set(float* state, Pointer output, Vec value) const {

@@ -21,26 +21,28 @@ class Backward {
         phases_(layer.cell.phases),
         batch_(backend, layer, team.size()),
         kernel_(backend, team, layer.kernel.Transposed(),
-                {width_, gradients.dx && !layer.IsProjected() ? layer.inputs : 0},
+                {width_, gradients.dx && layer.HasKernel() ? layer.inputs : 0},
                 Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
         recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1)},
+        projection_(backend, team, layer.projection.Transposed(), {layer.projected, layer.projected ? layer.hidden : 0},
+                    batch_.format()),
         dkernel_(gradients.dkernel, layer.inputs, width_, batch_.parts()),
-        drecurrent_kernel_(gradients.drecurrent_kernel, layer.hidden, width_, batch_.parts()),
+        drecurrent_kernel_(gradients.drecurrent_kernel, layer.h_size(), width_, batch_.parts()),
+        dprojection_(gradients.dprojection, layer.hidden, layer.projected, batch_.parts()),
         dbias_(gradients.dbias, width_, batch_.parts()),
-        drecurrent_bias_(gradients.drecurrent_bias, width_, batch_.parts()) {}
+        drecurrent_bias_(gradients.drecurrent_bias, width_, batch_.parts()),
+        dpeepholes_(gradients.dpeepholes, layer.cell.peepholes * layer.hidden, batch_.parts()),
+        ones_(gradients.dattention ? layer.hidden : 0, 1) {}
 
   void Run(Team& team) const {
     team.Split(batch_.parts(), [&](Index index, Team& share) {
       Part part{share, index};
       batch_.ForEachSequences(index, [&](const Sequences& sequences) { Run(part, sequences); });
       if (part.start == Start::kAdd) return;
-      dkernel_.Zero(index);
-      drecurrent_kernel_.Zero(index);
+      for (const GradientSum* sum : {&dkernel_, &drecurrent_kernel_, &dprojection_}) sum->Zero(index);
     });
-    dkernel_.Finish(backend_, team);
-    drecurrent_kernel_.Finish(backend_, team);
-    dbias_.Finish();
-    drecurrent_bias_.Finish();
+    for (const GradientSum* sum : {&dkernel_, &drecurrent_kernel_, &dprojection_}) sum->Finish(backend_, team);
+    for (const BiasSum* sum : {&dbias_, &drecurrent_bias_, &dpeepholes_}) sum->Finish();
   }
 
  private:
@@ -51,8 +53,8 @@ class Backward {
   };
 
   struct Buffers {
-    Matrix dh, dc, d_gated_h;          // One row for each sequence.
-    Matrix da, db, gated_h, gathered;  // One row for each place in a chunk.
+    Matrix dh, dc, d_gated_h;                      // One row for each sequence.
+    Matrix da, db, gated_h, gathered, dprojected;  // One row for each place in a chunk.
   };
 
   // The product that ends a phase needs every unit's gradient, so it waits until threads next divide the units.
@@ -64,17 +66,23 @@ class Backward {
   Weights TransposedWeights(Team& team, Index phase) const {
     const Phase& own = phases_[std::min(phase, phases_.size - 1)];
     const Operand source = layer_.recurrent_kernel.Transposed().From(0, own.first_gate * layer_.hidden);
-    return {
-        backend_, team, source, {own.gates * layer_.hidden, phase < phases_.size ? layer_.hidden : 0}, batch_.format()};
+    return {backend_,
+            team,
+            source,
+            {own.gates * layer_.hidden, phase < phases_.size ? layer_.h_size() : 0},
+            batch_.format()};
   }
 
   void Run(Part& part, const Sequences& sequences) const {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity();
-    const Index state_stride = PaddedStride(layer_.hidden), gates_stride = PaddedStride(width_);
-    const Index gathered_stride = PaddedStride(std::max(layer_.IsProjected() ? 0 : layer_.inputs, layer_.hidden));
+    const Index state_stride = PaddedStride(std::max(layer_.hidden, layer_.h_size()));
+    const Index gates_stride = PaddedStride(width_ + layer_.cell.terms() * layer_.hidden);
+    const Index gathered_stride =
+        PaddedStride(std::max<Index>({layer_.HasKernel() * layer_.inputs, layer_.h_size(), 1}));
     const Scratch states(3 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
     const Scratch db(layer_.cell.writes_db ? capacity * gates_stride : 0);
-    const Scratch gated_h(phases_.size > 1 ? capacity * state_stride : 0);
+    const Scratch gated_h(phases_.size > 1 || layer_.projected ? capacity * state_stride : 0);
+    const Scratch dprojected(layer_.projected ? capacity * state_stride : 0);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
@@ -84,11 +92,12 @@ class Backward {
                           {da.pointer(), gates_stride},
                           {db.pointer() ? db.pointer() : da.pointer(), gates_stride},
                           {gated_h.pointer(), state_stride},
-                          {gathered.pointer(), gathered_stride}};
-    sequences.LoadState(gradients_.dfinal_h, buffers.dh);
-    sequences.LoadState(gradients_.dfinal_c, buffers.dc);
+                          {gathered.pointer(), gathered_stride},
+                          {dprojected.pointer(), state_stride}};
+    sequences.LoadState(gradients_.dfinal_h, buffers.dh, layer_.h_size());
+    sequences.LoadState(gradients_.dfinal_c, buffers.dc, layer_.hidden);
     for (Index row = 0; row < rows; ++row) {
-      if (sequences.IsCutAtEnd(row)) ZeroState(row, buffers.dh, buffers.dc, 0, layer_.hidden);
+      if (sequences.IsCutAtEnd(row)) Cut(row, 0, layer_.h_size(), buffers);
     }
 
     const std::vector<Index> boundaries = sequences.ChunkBoundaries();
@@ -97,13 +106,21 @@ class Backward {
       StepBack(part.team, sequences, chunk, buffers);
       AddWeightGradients(part, sequences, chunk, buffers);
       if (gradients_.dx) WriteInputGradient(part.team, sequences, chunk, buffers);
+      if (gradients_.dattention) WriteAttentionGradient(part.team, sequences, chunk, buffers);
     }
 
     for (Index row = 0; row < rows; ++row) {
-      sequences.StoreState(buffers.dh, row, gradients_.dinitial_h);
-      sequences.StoreState(buffers.dc, row, gradients_.dinitial_c);
+      sequences.StoreState(buffers.dh, row, gradients_.dinitial_h, layer_.h_size());
+      sequences.StoreState(buffers.dc, row, gradients_.dinitial_c, layer_.hidden);
     }
     sequences.ZeroPadding(gradients_.dx, layer_.inputs);
+    sequences.ZeroPadding(gradients_.dattention, 1);
+  }
+
+  // For a range of h's units. Under a projection, c's do not go with them.
+  void Cut(Index row, Index unit, Index units, const Buffers& buffers) const {
+    Zero(buffers.dh, row, unit, units);
+    Zero(buffers.dc, row, layer_.projected ? 0 : unit, !layer_.projected ? units : unit == 0 ? layer_.hidden : 0);
   }
 
   void StepBack(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, const Buffers& buffers) const {
@@ -111,16 +128,44 @@ class Backward {
     for (Index offset = chunk.steps() - 1; offset >= 0; --offset) {
       for (Index phase = phases_.size - 1; phase >= 0; --phase) {
         const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset], chunk.Running(offset)};
-        ForEachUnitRange(team, layer_, next.rows, [&](Index unit, Index units) {
+        ForEachUnitRange(team, layer_, next.rows, layer_.h_size(), [&](Index unit, Index units) {
           if (pending.phase) Propagate(sequences, pending, unit, units, buffers);
-          RunCell(sequences, next, unit, units, buffers);
+          layer_.projected ? AddIncoming(sequences, next, unit, units, buffers)
+                           : RunCell(sequences, next, unit, units, buffers);
         });
+        if (layer_.projected) BackThroughProjection(team, sequences, next, buffers);
         pending = next;
       }
     }
     if (pending.step == 0 && !gradients_.dinitial_h && !gradients_.dinitial_c) return;
-    ForEachUnitRange(team, layer_, pending.rows,
+    ForEachUnitRange(team, layer_, pending.rows, layer_.h_size(),
                      [&](Index unit, Index units) { Propagate(sequences, pending, unit, units, buffers); });
+  }
+
+  void AddIncoming(const Sequences& sequences, const Pending& at, Index unit, Index units,
+                   const Buffers& buffers) const {
+    const Matrix total = buffers.dprojected.From(at.place, unit), carried = buffers.dh.From(0, unit);
+    if (!gradients_.dh) return backend_.convert(carried, total, at.rows, units);
+    for (Index row = 0; row < at.rows; ++row) {
+      backend_.convert({gradients_.dh + sequences.Position(row, at.step) * layer_.projected + unit}, total.From(row, 0),
+                       1, units);
+    }
+    backend_.combine(BinaryOp::kAdd, total, 1, carried, 1, at.rows, units);
+  }
+
+  void BackThroughProjection(Team& team, const Sequences& sequences, const Pending& at, const Buffers& buffers) const {
+    ForEachUnitRange(team, layer_, at.rows, layer_.hidden, [&](Index unit, Index units) {
+      Team alone;
+      Multiply(backend_, alone,
+               {.rows = at.rows,
+                .columns = units,
+                .depth = layer_.projected,
+                .compute = layer_.compute,
+                .a = Operand::ByRows(buffers.dprojected.From(at.place, 0)),
+                .b = projection_.From(0, unit),
+                .out = buffers.d_gated_h.From(0, unit)});
+      RunCell(sequences, at, unit, units, buffers);
+    });
   }
 
   void RunCell(const Sequences& sequences, const Pending& at, Index unit, Index units, const Buffers& buffers) const {
@@ -128,14 +173,16 @@ class Backward {
       const auto own = [&](const Matrix& buffer, Index first) {
         return buffer.From(first + row, unit).origin.as<float>();
       };
-      const Index output = sequences.Position(row, at.step) * layer_.hidden + unit;
+      const Index position = sequences.Position(row, at.step), output = position * layer_.hidden + unit;
       at.phase->gradient({.units = units,
                           .hidden = layer_.hidden,
                           .activation = layer_.activation,
                           .record = sequences.Record(row, at.step) + unit,
-                          .dh_output = gradients_.dh + output,
+                          .peepholes = layer_.peepholes ? layer_.peepholes + unit : nullptr,
+                          .attention = layer_.attention ? layer_.attention[position] : 0,
+                          .dh_output = layer_.projected ? Pointer{} : gradients_.dh + output,
                           .dc_output = gradients_.dc + output,
-                          .dh = own(buffers.dh, 0),
+                          .dh = own(layer_.projected ? buffers.d_gated_h : buffers.dh, 0),
                           .dc = own(buffers.dc, 0),
                           .da = own(buffers.da, at.place),
                           .db = own(buffers.db, at.place),
@@ -158,7 +205,7 @@ class Backward {
               .start = at.phase->start,
               .needed_next = sequences.Records(at.step - 1, units)});
     for (Index row = 0; row < at.rows && ends_step && layer_.resets; ++row) {
-      if (sequences.IsCut(row, at.step)) ZeroState(row, buffers.dh, buffers.dc, unit, units);
+      if (sequences.IsCut(row, at.step)) Cut(row, unit, units, buffers);
     }
   }
 
@@ -189,36 +236,41 @@ class Backward {
       });
       for (const Phase& phase : phases_) {
         const Index column = phase.first_gate * hidden;
-        add(&phase == phases_.begin() ? buffers.gathered : buffers.gated_h, hidden, buffers.db.From(0, column),
+        add(&phase == phases_.begin() ? buffers.gathered : buffers.gated_h, layer_.h_size(), buffers.db.From(0, column),
             phase.gates * hidden, drecurrent_kernel_.Part(part.index).From(0, column));
       }
     }
+    if (dprojection_) add(buffers.gated_h, hidden, buffers.dprojected, layer_.projected, dprojection_.Part(part.index));
     part.start = Start::kAdd;
-    for (const auto& [dz, sums] :
-         {std::pair(buffers.da, dbias_.Part(part.index)), std::pair(buffers.db, drecurrent_bias_.Part(part.index))}) {
-      if (sums) BackThroughEpilogue(backend_, part.team, Activation::kNone, dz, {}, {}, sums, chunk.rows(), width_);
-    }
+    const auto add_rows = [&](Matrix terms, Index columns, const BiasSum& total) {
+      if (double* const sums = total.Part(part.index)) {
+        BackThroughEpilogue(backend_, part.team, Activation::kNone, terms, {}, {}, sums, chunk.rows(), columns);
+      }
+    };
+    add_rows(buffers.da, width_, dbias_);
+    add_rows(buffers.db, width_, drecurrent_bias_);
+    add_rows(buffers.da.From(0, width_), layer_.cell.peepholes * hidden, dpeepholes_);
   }
 
   // The outputs hold h at least as exactly as the product saw it, so the record need not.
   void CopyEnteringState(const Sequences& sequences, Index row, Index step, Matrix to) const {
-    const Index hidden = layer_.hidden;
+    const Index size = layer_.h_size();
     if (sequences.IsCut(row, step) || (step == 0 && !layer_.initial_h)) {
-      std::fill_n(to.origin.as<float>(), hidden, 0);
+      Zero(to, 0, 0, size);
     } else if (step == 0) {
-      std::copy_n(layer_.initial_h + sequences[row].index * hidden, hidden, to.origin.as<float>());
+      std::copy_n(layer_.initial_h + sequences[row].index * size, size, to.origin.as<float>());
     } else {
-      backend_.convert({layer_.h + sequences.Position(row, step - 1) * hidden}, to, 1, hidden);
+      backend_.convert({layer_.h + sequences.Position(row, step - 1) * size}, to, 1, size);
     }
   }
 
   void WriteInputGradient(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk,
                           const Buffers& buffers) const {
     const Index inputs = layer_.inputs;
-    const Matrix dx = layer_.IsProjected() ? buffers.da : buffers.gathered;
+    const Matrix dx = layer_.HasKernel() ? buffers.gathered : buffers.da;
     Multiply(backend_, team,
              {.rows = chunk.rows(),
-              .columns = layer_.IsProjected() ? 0 : inputs,
+              .columns = layer_.HasKernel() ? inputs : 0,
               .depth = width_,
               .compute = layer_.compute,
               .a = Operand::ByRows(buffers.da),
@@ -229,15 +281,31 @@ class Backward {
     });
   }
 
+  void WriteAttentionGradient(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk,
+                              const Buffers& buffers) const {
+    Multiply(backend_, team,
+             {.rows = chunk.rows(),
+              .columns = 1,
+              .depth = layer_.hidden,
+              .compute = Type::kF32,
+              .a = Operand::ByRows(buffers.da.From(0, width_)),
+              .b = Operand::ByRows({{const_cast<float*>(ones_.data())}, layer_.hidden}),
+              .out = buffers.gathered});
+    sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
+      gradients_.dattention.as<float>()[sequences.Position(row, step)] = *buffers.gathered.Row(place).as<float>();
+    });
+  }
+
   const Backend& backend_;
   const Recurrent& layer_;
   const RecurrentGradients& gradients_;
   const Index width_;
   const List<Phase> phases_;
   const Batch batch_;
-  const Weights kernel_, recurrent_kernels_[2];  // Transposed; the latter for each phase.
-  const GradientSum dkernel_, drecurrent_kernel_;
-  const BiasSum dbias_, drecurrent_bias_;
+  const Weights kernel_, recurrent_kernels_[2], projection_;  // Transposed; a recurrent kernel for each phase.
+  const GradientSum dkernel_, drecurrent_kernel_, dprojection_;
+  const BiasSum dbias_, drecurrent_bias_, dpeepholes_;
+  const std::vector<float> ones_;
 };
 
 }  // namespace

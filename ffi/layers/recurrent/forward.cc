@@ -17,10 +17,13 @@ class Forward {
         arrays_(arrays),
         gates_(layer.cell.gates),
         batch_(backend, layer, team.size()),
-        kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, layer.IsProjected() ? 0 : gates_},
-                IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))),
-        recurrent_kernel_(backend, team, layer.recurrent_kernel, {layer.hidden, layer.hidden, gates_},
+        kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, layer.HasKernel() ? gates_ : 0, true},
+                layer.HasKernel() ? IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))
+                                  : std::nullopt),
+        recurrent_kernel_(backend, team, layer.recurrent_kernel,
+                          {layer.h_size(), layer.hidden, gates_, layer.hidden <= kPanel && layer.cell.phases.size == 1},
                           IfPacked(batch_.format())),
+        projection_(backend, team, layer.projection, {layer.hidden, layer.projected}, IfPacked(batch_.format())),
         biases_(2 * gates_ * layer.hidden) {
     const Index width = gates_ * layer.hidden;
     if (arrays.bias) std::copy_n(arrays.bias, width, biases_.begin());
@@ -40,29 +43,28 @@ class Forward {
     Matrix a, b, c, h, next_h, gated_h;
   };
 
-  // A step or two does not pay for packing. Both kernels must agree, though, on where the gates lie.
+  // A step or two does not pay for packing.
   std::optional<Format> IfPacked(Format format) const {
-    if (layer_.steps > 2 || layer_.kernel.in_panels || layer_.recurrent_kernel.in_panels) return format;
-    return {};
+    return layer_.steps > 2 ? std::optional(format) : std::nullopt;
   }
 
   void Run(Team& team, const Sequences& sequences) const {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity(), inputs = layer_.inputs;
-    const Index state_stride = PaddedStride(layer_.hidden),
-                gates_stride = PaddedStride(gates_ * recurrent_kernel_.gate_stride());
+    const Index state_stride = PaddedStride(std::max(layer_.hidden, layer_.h_size()));
+    const Index gates_stride = PaddedStride(gates_ * std::max(kernel_.gate_stride(), recurrent_kernel_.gate_stride()));
     const Scratch states(4 * rows * state_stride), sums((rows + capacity) * gates_stride);
-    const Scratch x_buffer(!layer_.IsProjected() * capacity * PaddedStride(inputs), layer_.x.type);
+    const Scratch x_buffer(layer_.HasKernel() * capacity * PaddedStride(inputs), layer_.x.type);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
     const Matrix b{sums.pointer(), gates_stride}, a = b.From(rows, 0), x{x_buffer.pointer(), PaddedStride(inputs)};
-    sequences.LoadState(layer_.initial_h, state(0));
-    sequences.LoadState(arrays_.initial_c, state(2));
+    sequences.LoadState(layer_.initial_h, state(0), layer_.h_size());
+    sequences.LoadState(arrays_.initial_c, state(2), layer_.hidden);
 
     const std::vector<Index> boundaries = sequences.ChunkBoundaries();
     for (size_t i = 1; i < boundaries.size(); ++i) {
       const Sequences::Chunk chunk = sequences.ChunkOf(boundaries[i - 1], boundaries[i]);
-      ProjectInputs(team, sequences, chunk, x, a);
+      MultiplyInputs(team, sequences, chunk, x, a);
       for (Index offset = 0; offset < chunk.steps(); ++offset) {
         const Index step = chunk.first_step + offset;
         // Threads still read the old h while others write the new one, so the two take turns.
@@ -74,30 +76,32 @@ class Forward {
 
     for (Index row = 0; row < rows; ++row) {
       const Matrix h = state(sequences[row].length % 2);
-      if (sequences.IsCutAtEnd(row)) ZeroState(row, h, state(2), 0, layer_.hidden);
-      sequences.StoreState(h, row, arrays_.final_h);
-      sequences.StoreState(state(2), row, arrays_.final_c);
+      if (sequences.IsCutAtEnd(row)) Cut(row, h, state(2));
+      sequences.StoreState(h, row, arrays_.final_h, layer_.h_size());
+      sequences.StoreState(state(2), row, arrays_.final_c, layer_.hidden);
     }
-    sequences.ZeroPadding(layer_.h, layer_.hidden);
+    sequences.ZeroPadding(layer_.h, layer_.h_size());
     sequences.ZeroPadding(arrays_.c, layer_.hidden);
     sequences.ZeroUnusedRecords();
   }
 
-  void ProjectInputs(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Matrix x, Matrix a) const {
+  void Cut(Index row, Matrix h, Matrix c) const { Zero(h, row, 0, layer_.h_size()), Zero(c, row, 0, layer_.hidden); }
+
+  void MultiplyInputs(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Matrix x, Matrix a) const {
     const Index inputs = layer_.inputs, hidden = layer_.hidden;
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
       const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
-      if (layer_.IsProjected()) {
-        backend_.convert({own, hidden}, {a.Row(place), recurrent_kernel_.gate_stride()}, gates_, hidden);
+      if (!layer_.HasKernel()) {
+        backend_.convert({own}, a.From(place, 0), 1, inputs);
       } else if (inputs) {
         std::memcpy(x.Row(place).data, own.data, inputs * SizeOf(own.type));
       }
     });
-    if (!layer_.IsProjected()) Project(team, x, chunk.rows(), inputs, kernel_, 0, gates_, 0, hidden, a);
+    if (layer_.HasKernel()) Product(team, x, chunk.rows(), inputs, kernel_, 0, gates_, 0, hidden, a);
   }
 
   // out = in @ weights, for a range of units of some gates.
-  void Project(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, Index first_gate, Index gates,
+  void Product(Team& team, Matrix in, Index rows, Index depth, const Weights& weights, Index first_gate, Index gates,
                Index unit, Index units, Matrix out, std::span<const char> needed_next = {}) const {
     const Index gates_at_once = units == layer_.hidden ? gates : 1;
     for (Index gate = first_gate; gate < first_gate + gates; gate += gates_at_once) {
@@ -116,36 +120,51 @@ class Forward {
   void Step(Team& team, const Sequences& sequences, Index step, Index rows, const Buffers& buffers) const {
     const Index hidden = layer_.hidden;
     for (Index row = 0; row < rows && layer_.resets; ++row) {
-      if (sequences.IsCut(row, step)) ZeroState(row, buffers.h, buffers.c, 0, hidden);
+      if (sequences.IsCut(row, step)) Cut(row, buffers.h, buffers.c);
     }
     const List<Phase> phases = layer_.cell.phases;
     for (const Phase& phase : phases) {
       const Matrix in = &phase == phases.begin() ? buffers.h : buffers.gated_h;
-      const Matrix out = &phase + 1 == phases.end() ? buffers.next_h : buffers.gated_h;
-      ForEachUnitRange(team, layer_, rows, [&](Index unit, Index units) {
+      const Matrix out = &phase + 1 == phases.end() && !layer_.projected ? buffers.next_h : buffers.gated_h;
+      ForEachUnitRange(team, layer_, rows, hidden, [&](Index unit, Index units) {
         Team alone;
-        Project(alone, in, rows, hidden, recurrent_kernel_, phase.first_gate, phase.gates, unit, units, buffers.b,
-                sequences.Records(step, units));
+        Product(alone, in, rows, layer_.h_size(), recurrent_kernel_, phase.first_gate, phase.gates, unit, units,
+                buffers.b, sequences.Records(step, units));
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
-          const Index output = sequences.Position(row, step) * hidden + unit;
+          const Index position = sequences.Position(row, step), output = position * hidden + unit;
           phase.step({.units = units,
                       .hidden = hidden,
                       .activation = layer_.activation,
                       .a = own(buffers.a),
                       .b = own(buffers.b),
-                      .gate_stride = recurrent_kernel_.gate_stride(),
+                      .a_gate_stride = kernel_.gate_stride(),
+                      .b_gate_stride = recurrent_kernel_.gate_stride(),
                       .bias = &biases_[unit],
                       .recurrent_bias = &biases_[gates_ * hidden + unit],
+                      .peepholes = layer_.peepholes ? layer_.peepholes + unit : nullptr,
+                      .attention = layer_.attention ? layer_.attention[position] : 0,
                       .h = own(buffers.h),
                       .next_h = own(out),
                       .c = own(buffers.c),
                       .record = layer_.record ? sequences.Record(row, step) + unit : nullptr,
-                      .h_output = layer_.h + output,
+                      .h_output = layer_.projected ? Pointer{} : layer_.h + output,
                       .c_output = arrays_.c + output});
         }
       });
     }
+    if (layer_.projected) Project(team, sequences, step, rows, buffers);
+  }
+
+  void Project(Team& team, const Sequences& sequences, Index step, Index rows, const Buffers& buffers) const {
+    ForEachUnitRange(team, layer_, rows, layer_.projected, [&](Index unit, Index units) {
+      Team alone;
+      Product(alone, buffers.gated_h, rows, layer_.hidden, projection_, 0, 1, unit, units, buffers.next_h);
+      for (Index row = 0; row < rows && layer_.h; ++row) {
+        const Pointer output = layer_.h + sequences.Position(row, step) * layer_.projected + unit;
+        backend_.convert(buffers.next_h.From(row, unit), {output}, 1, units);
+      }
+    });
   }
 
   const Backend& backend_;
@@ -153,7 +172,7 @@ class Forward {
   const RecurrentForwardArrays& arrays_;
   const Index gates_;
   const Batch batch_;
-  const Weights kernel_, recurrent_kernel_;
+  const Weights kernel_, recurrent_kernel_, projection_;
   std::vector<float> biases_;
 };
 

@@ -7,7 +7,8 @@
 
 namespace jax_xsmm {
 
-// Sequences are [rows, steps, ...], or [steps, rows, ...] if time-major. States are float32 [rows, hidden].
+// Sequences are [rows, steps, ...], or [steps, rows, ...] if time-major. States are float32 [rows, hidden], or
+// for a projected h [rows, projected].
 struct Recurrent {
   const Cell& cell;  // Of the backend that runs the layer.
   Activation activation;
@@ -24,8 +25,16 @@ struct Recurrent {
   // The forward pass writes these, each only if it is present, and the backward pass reads them.
   Pointer h;
   float* record;  // [steps, rows, slots * hidden], in the order that the steps are taken, and then zeros.
+  const uint8_t* mask = nullptr;     // Like `resets`: the steps that are taken.
+  const float* peepholes = nullptr;  // These two are present if the cell has them.
+  const float* attention = nullptr;
+  Operand projection = {};  // [hidden, projected], of an LSTM's h. Neither size is 0.
+  Index projected = 0;
 
-  bool IsProjected() const { return !kernel.data; }
+  bool HasKernel() const { return bool(kernel.data); }
+  bool IsRagged() const { return lengths || mask; }
+  Index At(Index row, Index time) const { return time_major ? time * rows + row : row * steps + time; }
+  Index h_size() const { return projected ? projected : hidden; }
 };
 
 // All but final_h may be absent.
@@ -42,11 +51,13 @@ struct RecurrentGradients {
   const float *dfinal_h, *dfinal_c;
   Pointer dx, dkernel, drecurrent_kernel, dbias, drecurrent_bias;
   float *dinitial_h, *dinitial_c;
+  Pointer dpeepholes = {}, dattention = {}, dprojection = {};
 };
 
-// What one step costs, in multiply-adds: its product, and the cell.
-constexpr double StepWork(const Cell& cell, Index rows, Index hidden) {
-  return ProductWork(rows, cell.gates * hidden, hidden + 48, /*weights_in_cache=*/true);
+// What one step costs, in multiply-adds: its products, and the cell.
+constexpr double StepWork(const Cell& cell, Index rows, Index hidden, Index projected) {
+  const Index depth = projected ? projected + projected / cell.gates : hidden;
+  return ProductWork(rows, cell.gates * hidden, depth + 48, /*weights_in_cache=*/true);
 }
 
 void RecurrentForward(const Backend& backend, Team& team, const Recurrent& layer, const RecurrentForwardArrays& arrays);

@@ -12,7 +12,9 @@ namespace {
 constexpr Index kRowsTogether = 192;  // More would push the state and the gates of a step out of cache.
 constexpr double kWorkPerMeeting = 3.3e5;
 
-Index RecurrentWeights(const Recurrent& layer) { return layer.hidden * layer.cell.gates * layer.hidden; }
+Index RecurrentWeights(const Recurrent& layer) {
+  return (layer.h_size() * layer.cell.gates + layer.projected) * layer.hidden;
+}
 
 // A chunk stays in cache if the layer is small. If not, it is long enough to pay for a pass over the weights.
 Index ChunkRows(const Recurrent& layer) {
@@ -26,7 +28,23 @@ Index ChunkRows(const Recurrent& layer) {
 Sequences::Sequences(const Recurrent& layer, std::vector<Row> rows)
     : layer_(layer),
       rows_(std::move(rows)),
-      capacity_(std::min(count() * rows_[0].length, std::max(ChunkRows(layer), count()))) {}
+      capacity_(std::min(count() * rows_[0].length, std::max(ChunkRows(layer), count()))) {
+  if (layer.mask) ListTakenSteps();
+}
+
+void Sequences::ListTakenSteps() {
+  taken_.resize(count() * (rows_[0].length + 1));
+  for (Index row = 0; row < count(); ++row) {
+    Step* step = &taken_[row * (rows_[0].length + 1)];
+    for (Index passed = 0; passed < rows_[row].span; ++passed) {
+      const Index time = layer_.reverse ? rows_[row].span - 1 - passed : passed;
+      const bool reset = layer_.resets && layer_.resets[At(row, time)];
+      step->cut |= reset && !layer_.reverse;
+      if (layer_.mask[At(row, time)]) step++->time = time;
+      step->cut |= reset && layer_.reverse;
+    }
+  }
+}
 
 Index Sequences::Running(Index step) const {
   return std::partition_point(rows_.begin(), rows_.end(), [&](const Row& row) { return row.length > step; }) -
@@ -66,13 +84,14 @@ void Sequences::ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, 
 }
 
 std::span<const char> Sequences::Records(Index step, Index units) const {
-  if (!layer_.record || layer_.lengths || units < layer_.hidden || step < 0) return {};
+  if (!layer_.record || layer_.IsRagged() || units < layer_.hidden || step < 0) return {};
   return {reinterpret_cast<const char*>(Record(0, step)), size_t(count() * layer_.cell.slots * units * kWordBytes)};
 }
 
 void Sequences::ZeroPadding(Pointer sequence, Index width) const {
   for (Index row = 0; row < count() && sequence; ++row) {
-    for (Index time = rows_[row].length; time < layer_.steps; ++time) {
+    for (Index time = layer_.mask ? 0 : rows_[row].span; time < layer_.steps; ++time) {
+      if (time < rows_[row].span && layer_.mask[At(row, time)]) continue;
       std::memset((sequence + At(row, time) * width).data, 0, width * SizeOf(sequence.type));
     }
   }
@@ -86,28 +105,27 @@ void Sequences::ZeroUnusedRecords() const {
   }
 }
 
-void ZeroState(Index row, Matrix h, Matrix c, Index unit, Index units) {
-  for (const Matrix& state : {h, c}) std::fill_n(state.Row(row).as<float>() + unit, units, 0);
-}
-
-void Sequences::LoadState(const float* from, Matrix to) const {
+void Sequences::LoadState(const float* from, Matrix to, Index size) const {
   for (Index row = 0; row < count(); ++row) {
     if (from)
-      std::copy_n(from + rows_[row].index * layer_.hidden, layer_.hidden, to.Row(row).as<float>());
+      std::copy_n(from + rows_[row].index * size, size, to.Row(row).as<float>());
     else
-      std::fill_n(to.Row(row).as<float>(), layer_.hidden, 0);
+      Zero(to, row, 0, size);
   }
 }
 
-void Sequences::StoreState(Matrix from, Index row, float* to) const {
-  if (to) std::copy_n(from.Row(row).as<float>(), layer_.hidden, to + rows_[row].index * layer_.hidden);
+void Sequences::StoreState(Matrix from, Index row, float* to, Index size) const {
+  if (to) std::copy_n(from.Row(row).as<float>(), size, to + rows_[row].index * size);
 }
 
 Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : layer_(layer), rows_(layer.rows) {
   for (Index row = 0; row < layer.rows; ++row) {
-    rows_[row] = {row, layer.lengths ? std::clamp<Index>(layer.lengths[row], 0, layer.steps) : layer.steps};
+    const Index span = layer.lengths ? std::clamp<Index>(layer.lengths[row], 0, layer.steps) : layer.steps;
+    rows_[row] = {row, span, span};
+    for (Index time = 0; time < span && layer.mask; ++time) rows_[row].length -= !layer.mask[layer.At(row, time)];
   }
-  if (layer.lengths) std::stable_sort(rows_.begin(), rows_.end(), [](auto a, auto b) { return a.length > b.length; });
+  if (layer.IsRagged())
+    std::stable_sort(rows_.begin(), rows_.end(), [](auto a, auto b) { return a.length > b.length; });
 
   const Index element_bytes = layer.compute == Type::kBf16 && backend.Find(DotKind::kBf16) ? 2 : 4;
   const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
@@ -119,21 +137,22 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : laye
 // neighbours.
 void Batch::ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const {
   const Index count = CeilDiv(layer_.rows - part, parts_), together = EvenPiece(count, kRowsTogether);
-  const Index start = layer_.lengths ? part : layer_.rows / parts_ * part + std::min(part, layer_.rows % parts_);
+  const Index start = layer_.IsRagged() ? part : layer_.rows / parts_ * part + std::min(part, layer_.rows % parts_);
   for (Index first = 0; first < count; first += together) {
     std::vector<Sequences::Row> rows(std::min(together, count - first));
     for (size_t row = 0; row < rows.size(); ++row)
-      rows[row] = rows_[start + (first + row) * (layer_.lengths ? parts_ : 1)];
+      rows[row] = rows_[start + (first + row) * (layer_.IsRagged() ? parts_ : 1)];
     body(Sequences(layer_, std::move(rows)));
   }
 }
 
-void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, FunctionRef<void(Index, Index)> body) {
-  const Index threads = std::clamp<double>(StepWork(layer.cell, rows, layer.hidden) / kWorkPerMeeting, 1, team.size());
-  if (threads == 1) return body(0, layer.hidden);
-  const Index units = RoundUp(CeilDiv(layer.hidden, threads), kPanel);
-  team.For(CeilDiv(layer.hidden, units),
-           [&](Index range) { body(range * units, std::min(units, layer.hidden - range * units)); });
+void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, Index size,
+                      FunctionRef<void(Index, Index)> body) {
+  const Index threads =
+      std::clamp<double>(StepWork(layer.cell, rows, layer.hidden, layer.projected) / kWorkPerMeeting, 1, team.size());
+  if (threads == 1 || size <= kPanel) return body(0, size);
+  const Index units = RoundUp(CeilDiv(size, threads), kPanel);
+  team.For(CeilDiv(size, units), [&](Index range) { body(range * units, std::min(units, size - range * units)); });
 }
 
 }  // namespace jax_xsmm

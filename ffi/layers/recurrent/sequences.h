@@ -1,5 +1,5 @@
-// Which rows take which steps, and where their data lies: all that the time loops know of lengths, resets, direction
-// and threads.
+// Which rows take which steps, and where their data lies: all that the time loops know of lengths, masks, resets,
+// direction and threads.
 #pragma once
 
 #include <span>
@@ -14,7 +14,7 @@ namespace jax_xsmm {
 class Sequences {
  public:
   struct Row {
-    Index index, length;
+    Index index, span, length;  // The positions before its padding, and the steps that it takes among them.
   };
 
   // Consecutive steps whose running rows lie one after another in a buffer, to be multiplied all at once.
@@ -37,7 +37,10 @@ class Sequences {
   Chunk ChunkOf(Index first_step, Index end_step) const;
 
   // The index of a step's element in the arrays that are [rows, steps] or [steps, rows].
-  Index Position(Index row, Index step) const { return At(row, layer_.reverse ? rows_[row].length - 1 - step : step); }
+  Index Position(Index row, Index step) const {
+    if (layer_.mask) return At(row, Taken(row, step).time);
+    return At(row, layer_.reverse ? rows_[row].length - 1 - step : step);
+  }
   float* Record(Index row, Index step) const {
     const Index size = layer_.cell.slots * layer_.hidden;
     return layer_.record + (step * layer_.rows + rows_[row].index) * size;
@@ -47,27 +50,34 @@ class Sequences {
   // Whether the state is zeroed before this step. In reverse, a reset acts after its own.
   bool IsCut(Index row, Index step) const {
     if (!layer_.resets) return false;
+    if (layer_.mask) return Taken(row, step).cut;
     return layer_.reverse ? step > 0 && layer_.resets[Position(row, step - 1)] : layer_.resets[Position(row, step)];
   }
-  bool IsCutAtEnd(Index row) const { return layer_.reverse && IsCut(row, rows_[row].length); }
+  bool IsCutAtEnd(Index row) const { return (layer_.reverse || layer_.mask) && IsCut(row, rows_[row].length); }
 
   // Calls body(row, step, place in the buffer) for all of a chunk.
   void ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, Index, Index)> body) const;
   void ZeroPadding(Pointer sequence, Index width) const;
   void ZeroUnusedRecords() const;
-  // Between a [rows, hidden] array of the layer, which may be absent, and a buffer in the order of these rows.
-  void LoadState(const float* from, Matrix to) const;
-  void StoreState(Matrix from, Index row, float* to) const;
+  // Between a [rows, size] array of the layer, which may be absent, and a buffer in the order of these rows.
+  void LoadState(const float* from, Matrix to, Index size) const;
+  void StoreState(Matrix from, Index row, float* to, Index size) const;
 
  private:
-  Index At(Index row, Index time) const {
-    return layer_.time_major ? time * layer_.rows + rows_[row].index : rows_[row].index * layer_.steps + time;
-  }
+  struct Step {
+    Index time;
+    bool cut;  // By its own reset, or by that of a step skipped just before it.
+  };
+
+  void ListTakenSteps();
+  const Step& Taken(Index row, Index step) const { return taken_[row * (rows_[0].length + 1) + step]; }
+  Index At(Index row, Index time) const { return layer_.At(rows_[row].index, time); }
   Index Running(Index step) const;
 
   const Recurrent& layer_;
   const std::vector<Row> rows_;
   const Index capacity_;
+  std::vector<Step> taken_;  // With a mask: each row's steps, and its end.
 };
 
 // The division of a batch among threads. Rows are independent, so parts of the batch never wait for each other. Threads
@@ -88,9 +98,11 @@ class Batch {
   Format format_;
 };
 
-void ZeroState(Index row, Matrix h, Matrix c, Index unit, Index units);
+inline void Zero(Matrix state, Index row, Index unit, Index units) {
+  std::fill_n(state.Row(row).as<float>() + unit, units, 0);
+}
 
-// Calls body(first unit, units) for ranges of the hidden units, on as many threads as a step of `rows` can use.
-void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, FunctionRef<void(Index, Index)> body);
+// Calls body(first unit, units) for ranges of a state's `size` units, on as many threads as a step of `rows` can use.
+void ForEachUnitRange(Team& team, const Recurrent& layer, Index rows, Index size, FunctionRef<void(Index, Index)> body);
 
 }  // namespace jax_xsmm

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax.core.scope import in_filter
 from flax.traverse_util import flatten_dict
 
+from jax_xsmm._core.arguments import present
 from jax_xsmm._flax import common
 from jax_xsmm._flax.linen.module import Stock, unwrapped
 from jax_xsmm._flax.recurrence import Episodes, Recurrence, SequenceOptions, cell_reasons, with_whole_lengths
@@ -55,15 +56,16 @@ def _step_through_episodes(call: Stock, args: Any, kwargs: Any, context: Any) ->
     return call(*args, **kwargs)
 
 
-def run_rnn(module: Any, stock: Stock, inputs: Any, *, resets: Any = None, **arguments: Any) -> Any:
+def run_rnn(module: Any, stock: Stock, inputs: Any, *, resets: Any = None, mask: Any = None, **arguments: Any) -> Any:
     common.check_keywords(_STOCK_CALL, arguments)
+    flags = present(resets=resets, mask=mask)
     arguments = with_whole_lengths(arguments)
     cell, options = module.cell, SequenceOptions.of(module, arguments)
 
     def on_flax(reason: str) -> Any:
-        if resets is None:
+        if not flags:
             return common.on_flax(module, reason, inputs, lambda: stock(inputs, **arguments))
-        episodes = Episodes.of(inputs, resets, cell.num_feature_axes, options.reverse)
+        episodes = Episodes.of(inputs, flags, cell.num_feature_axes, options.reverse)
         with nn.intercept_methods(_step_through_episodes):
             return common.on_flax(module, reason, episodes, lambda: stock(episodes, **arguments))
 
@@ -87,15 +89,18 @@ def run_rnn(module: Any, stock: Stock, inputs: Any, *, resets: Any = None, **arg
         return on_flax("its cell has other variables than Flax gives it")
     if reason := common.first_reason(recurrence.reasons(x, carry)):
         return on_flax(reason)
-    return recurrence(x, carry, arguments.get("seq_lengths"), resets, options)
+    return recurrence(x, carry, arguments.get("seq_lengths"), flags, options)
 
 
 class RNN(nn.RNN):
     """`flax.linen.RNN`, from `[..., T, C]` to `[..., T, H]`, in one native call for Flax's LSTM, GRU and simple cells.
 
-    The call takes Flax's arguments, with carries `[..., H]` and `seq_lengths` `[...]`, and also `resets`: booleans
-    `[..., T]` that are true where an episode starts. With `time_major`, T is the first axis of each sequence.
+    The call takes Flax's arguments, with carries `[..., H]` and `seq_lengths` `[...]`, and also two arrays of
+    booleans `[..., T]`: `resets`, true where an episode starts, and `mask`, false where a step is skipped. With
+    `time_major`, T is the first axis of each sequence.
     """
 
-    def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
-        return run_rnn(self, unwrapped(super().__call__), inputs, resets=resets, **arguments)
+    def __call__(
+        self, inputs: jax.Array, *, resets: jax.Array | None = None, mask: jax.Array | None = None, **arguments: Any
+    ) -> Any:
+        return run_rnn(self, unwrapped(super().__call__), inputs, resets=resets, mask=mask, **arguments)

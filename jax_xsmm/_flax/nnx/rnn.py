@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_xsmm._core.arguments import present
 from jax_xsmm._flax import common
 from jax_xsmm._flax.nnx.linear import Linear, linear_reasons
 from jax_xsmm._flax.recurrence import (
@@ -79,14 +80,15 @@ class _EpisodicCell(nnx.Module):
         return inputs.step(self.cell, carry)
 
 
-def run_rnn(module: Any, inputs: Any, *, resets: Any = None, **arguments: Any) -> Any:
+def run_rnn(module: Any, inputs: Any, *, resets: Any = None, mask: Any = None, **arguments: Any) -> Any:
     common.check_keywords(_STOCK_CALL, arguments)
+    flags = present(resets=resets, mask=mask)
     options, arguments = SequenceOptions.of(module, arguments), with_whole_lengths(arguments)
 
     def on_flax(reason: str) -> Any:
         layer, steps = module, inputs
-        if resets is not None:
-            layer, steps = copy.copy(module), Episodes.of(inputs, resets, module.cell.num_feature_axes, options.reverse)
+        if flags:
+            layer, steps = copy.copy(module), Episodes.of(inputs, flags, module.cell.num_feature_axes, options.reverse)
             layer.cell = _EpisodicCell(module.cell)
         return common.on_flax(module, reason, steps, lambda: _STOCK_CALL(layer, steps, **arguments))
 
@@ -102,27 +104,34 @@ def run_rnn(module: Any, inputs: Any, *, resets: Any = None, **arguments: Any) -
         arguments |= {"initial_carry": carry, "rngs": stream}
     if reason := common.first_reason(recurrence.reasons(x, arguments["initial_carry"])):
         return on_flax(reason)
-    return recurrence(x, arguments["initial_carry"], arguments.get("seq_lengths"), resets, options)
+    return recurrence(x, arguments["initial_carry"], arguments.get("seq_lengths"), flags, options)
 
 
 class RNN(nnx.RNN):
     """`flax.nnx.RNN`, from `[..., T, C]` to `[..., T, H]`, in one native call for Flax's LSTM, GRU and simple cells.
 
-    The call takes Flax's arguments, with carries `[..., H]` and `seq_lengths` `[...]`, and also `resets`: booleans
-    `[..., T]` that are true where an episode starts. With `time_major`, T is the first axis of each sequence.
+    The call takes Flax's arguments, with carries `[..., H]` and `seq_lengths` `[...]`, and also two arrays of
+    booleans `[..., T]`: `resets`, true where an episode starts, and `mask`, false where a step is skipped. With
+    `time_major`, T is the first axis of each sequence.
     """
 
-    def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
-        return run_rnn(self, inputs, resets=resets, **arguments)
+    def __call__(
+        self, inputs: jax.Array, *, resets: jax.Array | None = None, mask: jax.Array | None = None, **arguments: Any
+    ) -> Any:
+        return run_rnn(self, inputs, resets=resets, mask=mask, **arguments)
 
 
 class Bidirectional(nnx.Bidirectional):
     """`flax.nnx.Bidirectional` over two RNNs, Flax's or ours: by default from `[..., T, C]` to `[..., T, H1 + H2]`.
 
-    The call takes what `RNN`'s does, `resets` included, with a pair of carries.
+    The call takes what `RNN`'s does, `resets` and `mask` included, with a pair of carries.
     """
 
-    def __call__(self, inputs: jax.Array, *, resets: jax.Array | None = None, **arguments: Any) -> Any:
+    def __call__(
+        self, inputs: jax.Array, *, resets: jax.Array | None = None, mask: jax.Array | None = None, **arguments: Any
+    ) -> Any:
         halves: list[Any] = [self.forward_rnn, self.backward_rnn]
         halves = [functools.partial(run_rnn, half) if type(half).__call__ is _STOCK_CALL else half for half in halves]
-        return super(Bidirectional, with_halves(self, halves, resets)).__call__(inputs, **arguments)
+        return super(Bidirectional, with_halves(self, halves, present(resets=resets, mask=mask))).__call__(
+            inputs, **arguments
+        )

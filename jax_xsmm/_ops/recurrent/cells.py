@@ -46,30 +46,67 @@ class Cell(abc.ABC):
 
     @abc.abstractmethod
     def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
-        """`a` is the input's share of each gate."""
+        """`a` is the input's share of each gate. Beside the states, `state` holds any peepholes or attention."""
 
     @abc.abstractmethod
     def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
-        """The tangents of all that `step` gives. Here `recur` takes and gives tangents too."""
+        """The tangents of all that `step` gives. Here `recur` takes and gives tangents too.
+
+        Beside the states' tangents, `dstate` holds any peepholes or attention, and theirs as named by `derivative`.
+        """
 
     def multiplied(self, recorded: Gates, h: jax.Array) -> Gates:
         """What each phase gave to `recur`."""
         return [h]
 
 
+def _peep(own: Arrays, peephole: int, c: jax.Array, sums: jax.Array, name: str = "peepholes") -> jax.Array:
+    return sums + c * jax.lax.broadcast_to_rank(own[name][peephole], c.ndim) if name in own else sums
+
+
 class Lstm(Cell, kind="lstm"):
     def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
         i, f, g, o = map(jnp.add, a, recur(state["h"], 0))
-        i, f, g, o = sigmoid(i), sigmoid(f + self.forget_bias), jnp.tanh(g), sigmoid(o)
+        i, f = sigmoid(_peep(state, 0, state["c"], i)), sigmoid(_peep(state, 1, state["c"], f) + self.forget_bias)
+        g = jnp.tanh(g)
         c = f * state["c"] + i * g
+        o = sigmoid(_peep(state, 2, c, o))
         return {"c": c, "h": o * jnp.tanh(c)}, (i, f, g, o, state["c"])
 
     def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
+        def gate(peephole: int, value: jax.Array, c: jax.Array, dc: jax.Array, dsums: jax.Array) -> jax.Array:
+            return push("sigmoid", value, _peep(dstate, peephole, c, _peep(dstate, peephole, dc, dsums), "dpeepholes"))
+
+        (i, f, g, o, old_c), dold_c = recorded, dstate["c"]
+        di, df, dg, do = map(jnp.add, da, recur(dstate["h"], 0))
+        di, df, dg = gate(0, i, old_c, dold_c, di), gate(1, f, old_c, dold_c, df), push("tanh", g, dg)
+        c, dc = f * old_c + i * g, df * old_c + f * dold_c + di * g + i * dg
+        tanh_c, do = jnp.tanh(c), gate(2, o, c, dc, do)
+        return {"c": dc, "h": do * tanh_c + o * push("tanh", tanh_c, dc)}, (di, df, dg, do, dold_c)
+
+    @staticmethod
+    def unprojected(recorded: Gates) -> jax.Array:
         i, f, g, o, old_c = recorded
-        dz = map(jnp.add, da, recur(dstate["h"], 0))
-        di, df, dg, do = map(push, ("sigmoid", "sigmoid", "tanh", "sigmoid"), recorded, dz)
-        tanh_c, dc = jnp.tanh(f * old_c + i * g), df * old_c + f * dstate["c"] + di * g + i * dg
-        return {"c": dc, "h": do * tanh_c + o * push("tanh", tanh_c, dc)}, (di, df, dg, do, dstate["c"])
+        return o * jnp.tanh(f * old_c + i * g)
+
+
+class LstmWithPeepholes(Lstm, kind="lstm_peepholes"):
+    pass
+
+
+def _attended(own: Arrays, z: jax.Array) -> jax.Array:
+    return (1 - own["attention"]) * z if "attention" in own else z
+
+
+def _mixed(state: Arrays, z: jax.Array, n: jax.Array) -> Arrays:
+    z = _attended(state, z)
+    return {"h": (1 - z) * n + z * state["h"]}
+
+
+def _mixed_tangent(dstate: Arrays, recorded: Gates, dz: jax.Array, dn: jax.Array) -> Arrays:
+    _, z, n, h, *_ = recorded
+    dz = _attended(dstate, dz) - dstate["dattention"] * z if "dattention" in dstate else _attended(dstate, dz)
+    return {"h": _mixed(dstate, z, dn)["h"] + dz * (h - n)}
 
 
 class Gru(Cell, kind="gru"):
@@ -77,13 +114,17 @@ class Gru(Cell, kind="gru"):
         h, b = state["h"], recur(state["h"], 0)
         r, z = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
         n = jnp.tanh(a[2] + r * b[2])
-        return {"h": (1 - z) * n + z * h}, (r, z, n, h, b[2])
+        return _mixed(state, z, n), (r, z, n, h, b[2])
 
     def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
-        (r, z, n, h, b_n), dh, db = recorded, dstate["h"], recur(dstate["h"], 0)
+        (r, z, n, _, b_n), dh, db = recorded, dstate["h"], recur(dstate["h"], 0)
         dr, dz = push("sigmoid", r, da[0] + db[0]), push("sigmoid", z, da[1] + db[1])
         dn = push("tanh", n, da[2] + dr * b_n + r * db[2])
-        return {"h": (1 - z) * dn + dz * (h - n) + z * dh}, (dr, dz, dn, dh, db[2])
+        return _mixed_tangent(dstate, recorded, dz, dn), (dr, dz, dn, dh, db[2])
+
+
+class GruWithAttention(Gru, kind="gru_attention"):
+    pass
 
 
 class GruResetBefore(Cell, kind="gru_reset_before"):
@@ -91,16 +132,20 @@ class GruResetBefore(Cell, kind="gru_reset_before"):
         h, b = state["h"], recur(state["h"], 0)
         r, z = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
         n = jnp.tanh(a[2] + recur(r * h, 1)[0])
-        return {"h": (1 - z) * n + z * h}, (r, z, n, h)
+        return _mixed(state, z, n), (r, z, n, h)
 
     def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
         (r, z, n, h), dh, db = recorded, dstate["h"], recur(dstate["h"], 0)
         dr, dz = push("sigmoid", r, da[0] + db[0]), push("sigmoid", z, da[1] + db[1])
         dn = push("tanh", n, da[2] + recur(dr * h + r * dh, 1)[0])
-        return {"h": (1 - z) * dn + dz * (h - n) + z * dh}, (dr, dz, dn, dh)
+        return _mixed_tangent(dstate, recorded, dz, dn), (dr, dz, dn, dh)
 
     def multiplied(self, recorded: Gates, h: jax.Array) -> Gates:
         return [h, recorded[0] * recorded[3]]
+
+
+class GruResetBeforeWithAttention(GruResetBefore, kind="gru_reset_before_attention"):
+    pass
 
 
 class Rnn(Cell, kind="rnn"):

@@ -32,9 +32,8 @@ class Timeline:
         if "lengths" in arrays:
             positions = jax.lax.broadcasted_iota(np.int32, (*line.time_first(arrays["x"]).shape[:-1], 1), 0)
             line = cls(layer, positions < arrays["lengths"][None, ..., None], None)
-        if "resets" in arrays:
-            line = cls(layer, line.valid, line.read(arrays["resets"][..., None]))
-        return line
+        mask, resets = (line.read(arrays[name][..., None]) if name in arrays else None for name in ("mask", "resets"))
+        return cls(layer, line.valid if mask is None else mask, resets)
 
     def time_first(self, sequence: jax.Array) -> jax.Array:
         return sequence if self.layer.time_major else jnp.moveaxis(sequence, -2, 0)
@@ -43,13 +42,30 @@ class Timeline:
         """One of the layer's sequences, without what its padding holds."""
         return _where(self.valid, self.time_first(sequence), jnp.zeros((), sequence.dtype))
 
-    def in_order_taken(self, record: jax.Array) -> jax.Array:
-        """Between the order of positions and that of the steps, in either direction."""
-        if not self.layer.reverse or self.valid is None:
-            return record[::-1] if self.layer.reverse else record
-        positions = jax.lax.broadcasted_iota(np.int32, self.valid.shape, 0)
-        mirrored = self.valid.sum(0, np.int32, keepdims=True) - 1 - positions
-        return jnp.take_along_axis(record, jnp.where(self.valid, mirrored, positions), 0, mode="promise_in_bounds")
+    def as_travelled(self, sequence: jax.Array) -> jax.Array:
+        return sequence[::-1] if self.layer.reverse else sequence
+
+    @property
+    def _places(self) -> jax.Array | None:
+        """Of each position among the steps, as travelled: those taken come first. None if they do anyway."""
+        if self.valid is None or not (self.layer.reverse or "mask" in self.layer.arrays):
+            return None
+        valid = self.as_travelled(self.valid)
+        return jnp.where(valid, valid.cumsum(0), valid.sum(0, keepdims=True) + (~valid).cumsum(0)) - 1
+
+    def by_step(self, sequence: jax.Array) -> jax.Array:
+        """From the order of positions to that of the steps."""
+        travelled, places = self.as_travelled(sequence), self._places
+        return travelled if places is None else _take(travelled, places.argsort(0))
+
+    def by_position(self, steps: jax.Array) -> jax.Array:
+        return self.as_travelled(steps if (places := self._places) is None else _take(steps, places))
+
+    def own(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        """The peepholes and the attention among these, in the type of sums: what is fixed, and what has steps."""
+        wide = sum_type(self.layer.compute)
+        steps = {name: self.read(one[..., None]).astype(wide) for name, one in arrays.items() if "attention" in name}
+        return {name: one.astype(wide) for name, one in arrays.items() if "peepholes" in name}, steps
 
     def scan(self, step: Callable[[Any, Arrays], Step], initial: Arrays, inputs: Any, records: bool) -> Arrays:
         """Each state at every step (`h`, and `c` if asked for) and after the last (`final_h`, `final_c`)."""
@@ -61,25 +77,30 @@ class Timeline:
             new, recorded = step(own, {name: _where(valid, _cut(before, value), 0) for name, value in state.items()})
             shown = {name: new[name] for name in cell.outputs}
             shown |= {"record": jnp.concatenate(recorded, axis=-1)} if records else {}
-            carry = {name: _where(valid, _cut(after, new[name]), state[name]) for name in new}
+            skipped = {name: _cut(reset if "mask" in layer.arrays else None, state[name]) for name in new}
+            carry = {name: _where(valid, _cut(after, new[name]), skipped[name]) for name in new}
             return carry, {name: _where(valid, value, 0) for name, value in shown.items()}
 
         # Under shard_map, scan demands that the carry varies as a step's result does.
         wide = sum_type(layer.compute)
-        zeros = jnp.zeros((*layer.batch, layer.recurrent_kernel.shape[0]), wide)
-        zeros = vary_together([zeros, *jax.tree.leaves((layer, inputs))])[0]
-        start = {name: zeros + initial.get(f"initial_{name}", zeros).astype(wide) for name in cell.states}
+        zeros = [jnp.zeros((*layer.batch, layer.size_of(name)), wide) for name in cell.states]
+        zeros = vary_together([*zeros, *jax.tree.leaves((layer, initial, inputs))])
+        start = {name: own + initial.get(f"initial_{name}", own).astype(wide) for name, own in zip(cell.states, zeros)}
         final, shown = jax.lax.scan(body, start, (inputs, self.valid, self.resets), reverse=layer.reverse)
         outputs = {f"final_{name}": value for name, value in final.items()}
         for name in cell.outputs:
             outputs[name] = (shown[name] if layer.time_major else jnp.moveaxis(shown[name], 0, -2)).astype(
                 layer.out_dtype
             )
-        return outputs | ({"record": self.in_order_taken(shown["record"])} if records else {})
+        return outputs | ({"record": self.by_step(shown["record"])} if records else {})
 
 
 def _where(flags: jax.Array | None, value: jax.Array, otherwise: Any) -> jax.Array:
     return value if flags is None else jnp.where(flags, value, otherwise)
+
+
+def _take(sequence: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(sequence, indices, 0, mode="promise_in_bounds")
 
 
 def _cut(resets: jax.Array | None, state: jax.Array) -> jax.Array:
@@ -88,7 +109,7 @@ def _cut(resets: jax.Array | None, state: jax.Array) -> jax.Array:
 
 def by_phase(layer: spec.Layer, weights: Any) -> list[Any]:
     """The columns of each phase's gates."""
-    hidden = layer.recurrent_kernel.shape[0]
+    hidden = layer.hidden
     spans = [slice(first * hidden, (first + gates) * hidden) for first, gates in layer.cell.phases]
     return [None if weights is None else weights[..., span] for span in spans]
 
@@ -106,7 +127,14 @@ def run(layer: spec.Layer, multiply: product.Multiply, records: bool) -> Arrays:
         sums = plus_bias(multiply(h, kernels[phase], layer.compute), biases[phase])
         return jnp.split(sums, cell.phases[phase][1], axis=-1)
 
-    return line.scan(lambda a, state: cell.step(jnp.split(a, cell.gates, axis=-1), recur, state), arrays, a, records)
+    projection = None if layer.projection is None else unpack(layer.projection).astype(wide)
+    fixed, sequences = line.own(arrays)
+
+    def step(inputs: Any, state: Arrays) -> Step:
+        new, recorded = cell.step(jnp.split(inputs[0], cell.gates, axis=-1), recur, state | fixed | inputs[1])
+        return new | ({} if projection is None else {"h": multiply(new["h"], projection, layer.compute)}), recorded
+
+    return line.scan(step, arrays, (a, sequences), records)
 
 
 def evaluate(layer: spec.Layer) -> Arrays:

@@ -23,7 +23,7 @@ from jax_xsmm._ops.recurrent.tangents import tangents
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Operation):
     cell: Cell
-    kernels: tuple[KernelOperand, ...]  # The recurrent one is the last, and the only one if x is projected already.
+    kernels: tuple[KernelOperand, ...]  # Those that it has of kernel, recurrent_kernel and projection.
     reverse: bool
     time_major: bool
     compute: np.dtype
@@ -38,27 +38,33 @@ class Recurrent(Operation):
         return [
             Operand("x", Role.INPUT, rows),
             *(operand for kernel in self.kernels for operand in kernel.declare()),
-            *operands_of(Role.INPUT, "bias", "recurrent_bias"),
+            *operands_of(Role.INPUT, "bias", "recurrent_bias", "peepholes"),
+            Operand("attention", Role.INPUT, rows),
             *(Operand(f"initial_{name}", Role.INPUT, row_axis=0, reused_by=f"final_{name}") for name in ("c", "h")),
             Operand("lengths", Role.FLAGS, row_axis=0),
-            Operand("resets", Role.FLAGS, rows),
+            *operands_of(Role.FLAGS, "resets", "mask", row_axis=rows),
             *(Operand(name, Role.RESULT, rows, optional=True) for name in ("c", "h")),
             *operands_of(Role.RESULT, "final_c", "final_h", row_axis=0),
             Operand("record", Role.SAVED, row_axis=1),  # In the order that the steps are taken.
         ]
 
+    @property
+    def _recurrent_shape(self) -> tuple[int, int]:
+        return next(kernel.shape for kernel in self.kernels if kernel.name == "recurrent_kernel")
+
     def shapes(self, operands: Specs) -> Specs:
-        hidden, sequence = self.kernels[-1].shape[0], operands["x"].shape[:2]
+        (h_size, width), sequence = self._recurrent_shape, operands["x"].shape[:2]
         steps, rows = sequence if self.time_major else sequence[::-1]
+        sizes = {"h": h_size, "c": width // self.cell.gates}
         return (
-            dict.fromkeys(self.cell.outputs, Spec((*sequence, hidden), self.out_dtype))
-            | {f"final_{name}": Spec((rows, hidden), FLOAT32) for name in self.cell.states}
-            | {"record": Spec((steps, rows, self.cell.slots * hidden), FLOAT32)}
+            {name: Spec((*sequence, sizes[name]), self.out_dtype) for name in self.cell.outputs}
+            | {f"final_{name}": Spec((rows, sizes[name]), FLOAT32) for name in self.cell.states}
+            | {"record": Spec((steps, rows, self.cell.slots * sizes["c"]), FLOAT32)}
         )
 
     def work(self, operands: Specs) -> float:
-        (major, minor, inputs), (hidden, width) = operands["x"].shape, self.kernels[-1].shape
-        return product.product_work(major * minor, inputs * (len(self.kernels) - 1) + hidden, width)
+        depth = sum(kernel.shape[0] for kernel in self.kernels if kernel.name != "projection")
+        return product.product_work(math.prod(operands["x"].shape[:2]), depth, self._recurrent_shape[1])
 
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name
@@ -69,7 +75,9 @@ class Recurrent(Operation):
     def _layer(self, arrays: Arrays) -> spec.Layer:
         kernels = {kernel.name: kernel.plain(arrays) for kernel in self.kernels}
         options = self.reverse, self.time_major, self.compute, self.out_dtype
-        return spec.Layer(kernels.get("kernel"), kernels["recurrent_kernel"], arrays, self.cell, *options)
+        return spec.Layer(
+            kernels.get("kernel"), kernels["recurrent_kernel"], kernels.get("projection"), arrays, self.cell, *options
+        )
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         return equations.run(self._layer(operands), product.multiply, "record" in outputs)
@@ -92,9 +100,8 @@ class Recurrent(Operation):
         return call("recurrent_forward", operands, outputs, forget_bias=self.cell.forget_bias, **self._attributes)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        operands = only(
-            arrays, "x", "h", "record", "initial_h", "lengths", "resets", "dh", "dc", "dfinal_h", "dfinal_c"
-        )
+        operands = only(arrays, "x", "h", "record", "initial_h", "lengths", "resets", "mask", "peepholes", "attention")
+        operands |= only(arrays, "dh", "dc", "dfinal_h", "dfinal_c")
         results = wanted
         for kernel in self.kernels:
             operands, results = operands | kernel.for_backward(arrays), kernel.plain_specs(results)
@@ -105,11 +112,12 @@ class Recurrent(Operation):
 
 
 def evaluate(layer: spec.Layer) -> Arrays:
-    if reason := reason_to_fall_back(layer.compute):
+    is_empty = layer.projection is not None and 0 in layer.projection.shape
+    if reason := reason_to_fall_back(layer.compute) or ("its projection is empty" if is_empty else None):
         return on_reference(layer.cell.kind, equations.evaluate, layer, reason)
-    given = {"kernel": layer.kernel, "recurrent_kernel": layer.recurrent_kernel}
+    given = {"kernel": layer.kernel, "recurrent_kernel": layer.recurrent_kernel, "projection": layer.projection}
     kernels = {
-        KernelOperand(name, (one.shape[0], one.shape[1]), layer.cell.gates): one
+        KernelOperand(name, (one.shape[0], one.shape[1]), 1 if name == "projection" else layer.cell.gates): one
         for name, one in given.items()
         if one is not None
     }

@@ -52,9 +52,15 @@ class Case:
     resets: bool = False
     reverse: bool = False
     time_major: bool = False
+    mask: bool = False
+    peepholes: bool = False
+    attention: bool = False
+    projected: int = 0
 
     def __str__(self):
-        sizes = "x".join(map(str, (*self.batch, self.steps, self.inputs, self.hidden)))
+        sizes = "x".join(
+            map(str, (*self.batch, self.steps, self.inputs, self.hidden, *[self.projected][: self.projected]))
+        )
         flags = [name for name, value in vars(self).items() if value is True]
         return "-".join([self.cell, self.precision, sizes, *flags, *(f"no_{name}" for name in self.omitted)])
 
@@ -75,12 +81,17 @@ class Case:
     def positions(self):
         return (self.steps, *self.batch) if self.time_major else (*self.batch, self.steps)
 
+    @property
+    def sizes(self):
+        """Of c and of h."""
+        return self.hidden, self.projected or self.hidden
+
     def call(self, arrays, masks, module=jx, **options):
         function, dtype = getattr(module, self.kind), PRECISIONS[self.precision][2]
         return function(**arrays, **masks, **self.options, dtype=dtype, **options)
 
     def state(self, seed, dtype):
-        c, h = (normal([seed, part], *self.batch, self.hidden, dtype=dtype, scale=0.5) for part in range(2))
+        c, h = (normal([seed, part], *self.batch, self.sizes[part], dtype=dtype, scale=0.5) for part in range(2))
         return (c, h) if self.kind == "lstm" else h
 
     def arrays(self, seed=0):
@@ -94,12 +105,18 @@ class Case:
         arrays = {
             "x": normal([seed, 2], *self.positions, self.inputs, dtype=x_type),
             "kernel": weights(3, self.inputs, scale=max(self.inputs, 1) ** -0.5),
-            "recurrent_kernel": weights(4, self.hidden, scale=0.6 * max(self.hidden, 4) ** -0.5),
+            "recurrent_kernel": weights(4, self.sizes[1], scale=0.6 * max(self.sizes[1], 4) ** -0.5),
             "bias": weights(5, scale=0.5),
             "initial_state": self.state(seed, x_type),
         }
         if self.kind == "gru":
             arrays["recurrent_bias"] = weights(6, scale=0.5)
+        if self.peepholes:
+            arrays["peepholes"] = normal([seed, 9], 3, self.hidden, dtype=weight_type, scale=0.5)
+        if self.projected:
+            arrays["projection"] = normal([seed, 10], *self.sizes, dtype=weight_type, scale=self.hidden**-0.5)
+        if self.attention:
+            arrays["attention"] = jax.nn.sigmoid(normal([seed, 11], *self.positions, dtype=x_type))
         return {name: array for name, array in arrays.items() if name not in self.omitted}
 
     def masks(self, seed=0):
@@ -109,18 +126,25 @@ class Case:
         if lengths.size > 2:
             lengths.flat[random.choice(lengths.size, 2, replace=False)] = 0, self.steps
         masks = {"lengths": lengths, "resets": random.random(self.positions) < 2 / (self.steps + 2)}
+        # Padding on the left, and gaps.
+        taken = (np.arange(self.steps) >= random.integers(0, self.steps // 2 + 1, (*self.batch, 1))) & (
+            random.random((*self.batch, self.steps)) < 0.7
+        )
+        masks["mask"] = np.moveaxis(taken, -1, 0) if self.time_major else taken
         return {name: mask for name, mask in masks.items() if getattr(self, name)}
 
     def padding(self, masks):
         padding = np.arange(self.steps) >= np.expand_dims(masks.get("lengths", np.full(self.batch, self.steps)), -1)
-        return np.moveaxis(padding, -1, 0) if self.time_major else padding
+        return (np.moveaxis(padding, -1, 0) if self.time_major else padding) | np.logical_not(masks.get("mask", True))
 
     def poisoned(self, sequence, masks):
         return jnp.asarray(np.where(self.padding(masks)[..., None], np.nan, wide(sequence)), sequence.dtype)
 
     def cotangents(self, masks, seed=0):
         """They have the types that the results must have, or the pullback refuses them."""
-        c, h = (normal([seed, index], *self.positions, self.hidden, dtype=self.compute) for index in (7, 8))
+        c, h = (
+            normal([seed, index], *self.positions, size, dtype=self.compute) for index, size in enumerate(self.sizes, 7)
+        )
         c, h = self.poisoned(c, masks), self.poisoned(h, masks)
         state_type = jnp.float32 if "initial_state" in self.omitted else PRECISIONS[self.precision][0]
         return (c, h) if "return_cells" in self.options else h, self.state(seed + 1000, state_type)
@@ -128,6 +152,8 @@ class Case:
     def arguments(self, masks=None, seed=0):
         """`(arrays, masks, cotangents)`, with NaN in all the padding."""
         arrays, masks = self.arrays(seed), self.masks(seed) if masks is None else masks
+        if self.attention:
+            arrays["attention"] = self.poisoned(arrays["attention"][..., None], masks)[..., 0]
         return arrays | {"x": self.poisoned(arrays["x"], masks)}, masks, self.cotangents(masks, seed)
 
     def oracle(self, arrays, masks):

@@ -51,25 +51,33 @@ class Affine:
         return np.transpose(self.vectors) @ np.array(self.cotangents), np.sum(self.cotangents, axis=0)
 
 
-def lstm_step(a, state, recurrent, forget_bias=0.0):
-    b, pull_b = recurrent(state[1])
+def lstm_step(a, state, recurrent, forget_bias=0.0, peepholes=None, dpeepholes=None, projection=None):
+    (old_c, old_h), (peep_i, peep_f, peep_o) = state, (0, 0, 0) if peepholes is None else peepholes
+    b, pull_b = recurrent(old_h)
     i, f, g, o = np.split(a + b, 4)
-    i, f, g, o = sigmoid(i), sigmoid(f + forget_bias), np.tanh(g), sigmoid(o)
-    c = f * state[0] + i * g
+    i, f, g = sigmoid(i + peep_i * old_c), sigmoid(f + peep_f * old_c + forget_bias), np.tanh(g)
+    c = f * old_c + i * g
+    o = sigmoid(o + peep_o * c)
+    h, pull_h = (projection or (lambda h: (h, lambda dh: dh)))(o * np.tanh(c))
 
     def pullback(dc, dh):
-        dc = dc + dh * o * (1 - np.tanh(c) ** 2)
-        da = dc * g * i * (1 - i), dc * state[0] * f * (1 - f), dc * i * (1 - g**2), dh * np.tanh(c) * o * (1 - o)
-        return da, [dc * f, pull_b(*da)]
+        dh = pull_h(dh)
+        do = dh * np.tanh(c) * o * (1 - o)
+        dc = dc + dh * o * (1 - np.tanh(c) ** 2) + do * peep_o
+        di, df, _, _ = da = dc * g * i * (1 - i), dc * old_c * f * (1 - f), dc * i * (1 - g**2), do
+        if peepholes is not None:
+            dpeepholes[...] += [di * old_c, df * old_c, do * c]
+        return da, [dc * f + di * peep_i + df * peep_f, pull_b(*da)]
 
-    return [c, o * np.tanh(c)], pullback
+    return [c, h], pullback
 
 
-def gru_step(a, state, recurrent, reset_after=True):
+def gru_step(a, state, recurrent, reset_after=True, attention=0.0, dattention=None):
     (h,) = state
     b, pull_b = recurrent(h)
     (a_r, a_z, a_n), (b_r, b_z, b_n) = np.split(a, 3), np.split(b, 3)
-    r, z = sigmoid(a_r + b_r), sigmoid(a_z + b_z)
+    r, gate = sigmoid(a_r + b_r), sigmoid(a_z + b_z)
+    z = (1 - attention) * gate
     if reset_after:
         n = np.tanh(a_n + r * b_n)
     else:
@@ -77,7 +85,9 @@ def gru_step(a, state, recurrent, reset_after=True):
         n = np.tanh(a_n + np.split(gated, 3)[2])
 
     def pullback(dh):
-        dn, dz, zeros = dh * (1 - z) * (1 - n**2), dh * (h - n) * z * (1 - z), np.zeros_like(h)
+        dn, dz, zeros = dh * (1 - z) * (1 - n**2), dh * (h - n) * z * (1 - gate), np.zeros_like(h)
+        if dattention is not None:
+            dattention[...] = -(dh * (h - n) * gate).sum()
         if reset_after:
             dr = dn * b_n * r * (1 - r)
             return (dr, dz, dn), [dh * z + pull_b(dr, dz, dn * r)]
@@ -102,29 +112,38 @@ def rnn_step(a, state, recurrent, activation="tanh"):
 STEPS = {"lstm": lstm_step, "gru": gru_step, "rnn": rnn_step}
 
 
-def _row(step, project, x, state, length, resets, reverse):
+def _zeros(arrays):
+    return [np.zeros_like(array) for array in arrays]
+
+
+def _row(step, project, x, state, length, resets, mask, reverse):
     """One sequence `[T, C]`: its state at every step, and after the last."""
-    states, tape = np.zeros((len(state), len(x), state.shape[-1])), []
+    states, tape = [np.zeros((len(x), len(part))) for part in state], {}
     valid = range(min(max(int(length), 0), len(x)))
-    for t in reversed(valid) if reverse else valid:
+    order = valid[::-1] if reverse else valid
+    for t in order:
         if resets[t] and not reverse:
-            state = np.zeros_like(state)
-        a, pull_a = project(x[t])
-        state, pull_step = step(a, state)
-        states[:, t] = state
-        tape.append((t, pull_a, pull_step))
+            state = _zeros(state)
+        if mask[t]:
+            a, pull_a = project(x[t])
+            state, pull_step = step(t, a, state)
+            for sequence, part in zip(states, state):
+                sequence[t] = part
+            tape[t] = pull_a, pull_step
         if resets[t] and reverse:
-            state = np.zeros_like(state)
+            state = _zeros(state)
 
     def pullback(d_states, d_state):
         dx = np.zeros_like(x)
-        for t, pull_a, pull_step in reversed(tape):
+        for t in order[::-1]:
             if resets[t] and reverse:
-                d_state = np.zeros_like(d_state)
-            da, d_state = pull_step(*(d_state + d_states[:, t]))
-            dx[t] = pull_a(*da)
+                d_state = _zeros(d_state)
+            if mask[t]:
+                pull_a, pull_step = tape[t]
+                da, d_state = pull_step(*(part + sequence[t] for part, sequence in zip(d_state, d_states)))
+                dx[t] = pull_a(*da)
             if resets[t] and not reverse:
-                d_state = np.zeros_like(d_state)
+                d_state = _zeros(d_state)
         return dx, d_state
 
     return states, state, pullback
@@ -136,6 +155,7 @@ def layer(
     *,
     lengths=None,
     resets=None,
+    mask=None,
     reverse=False,
     time_major=False,
     return_cells=False,
@@ -145,38 +165,57 @@ def layer(
     """What `jx.lstm`, `jx.gru` or `jx.rnn` returns for float64 `arrays`, and a pullback to them, to be called once."""
     is_lstm, time_axis = kind == "lstm", 0 if time_major else -2
     x = np.moveaxis(arrays["x"], time_axis, -2)
-    batch, steps, hidden = x.shape[:-2], x.shape[-2], len(arrays["recurrent_kernel"])
+    batch, steps, (size, width) = x.shape[:-2], x.shape[-2], arrays["recurrent_kernel"].shape
+
+    def by_row(array, default):
+        return np.full(x.shape[:-1], default) if array is None else np.moveaxis(array, 0 if time_major else -1, -1)
+
     lengths = np.full(batch, steps) if lengths is None else np.asarray(lengths)
-    resets = np.zeros(x.shape[:-1], bool) if resets is None else np.moveaxis(resets, 0 if time_major else -1, -1)
+    resets, mask = by_row(resets, False), by_row(mask, True)
     project = Affine(arrays["kernel"], arrays.get("bias"), compute)
     recurrent = Affine(arrays["recurrent_kernel"], arrays.get("recurrent_bias"), compute)
-    step = functools.partial(STEPS[kind], recurrent=recurrent, **cell_options)
+    gradients = {name: np.zeros_like(arrays[name]) for name in ("peepholes", "attention") if name in arrays}
+    if "peepholes" in arrays:
+        cell_options |= {"peepholes": arrays["peepholes"], "dpeepholes": gradients["peepholes"]}
+    if "projection" in arrays:
+        cell_options["projection"] = Affine(arrays["projection"], None, compute)
 
-    def stacked(state):
-        return np.stack(state if is_lstm else [state], axis=-2)
+    def step(row, t, a, state):
+        both = [("attention", arrays), ("dattention", gradients)] if "attention" in arrays else []
+        own = {name: by_row(source["attention"], 0)[*row, t, ...] for name, source in both}
+        return STEPS[kind](a, state, recurrent, **cell_options, **own)
 
-    def unstacked(state):
-        return (state[..., 0, :], state[..., 1, :]) if is_lstm else state[..., 0, :]
+    def listed(state):
+        return list(state) if is_lstm else [state]
 
-    final = np.zeros((*batch, 1 + is_lstm, hidden))
-    initial = stacked(arrays["initial_state"]) if "initial_state" in arrays else final.copy()
-    states, pull_row = np.zeros((*batch, 1 + is_lstm, steps, hidden)), {}
+    def unlisted(state):
+        return tuple(state) if is_lstm else state[0]
+
+    def write(wholes, row, parts):
+        for whole, part in zip(wholes, parts):
+            whole[row] = part
+
+    final = [np.zeros((*batch, own)) for own in [width // 4, size][-1 - is_lstm :]]
+    initial = listed(arrays["initial_state"]) if "initial_state" in arrays else _zeros(final)
+    states, pull_row = [np.zeros((*batch, steps, part.shape[-1])) for part in final], {}
     for row in np.ndindex(batch):
-        states[row], final[row], pull_row[row] = _row(
-            step, project, x[row], initial[row], lengths[row], resets[row], reverse
-        )
-    outputs = [np.moveaxis(each, -2, time_axis) for each in np.moveaxis(states, -3, 0)]
+        start, own_step = [part[row] for part in initial], functools.partial(step, row)
+        *results, pull_row[row] = _row(own_step, project, x[row], start, lengths[row], resets[row], mask[row], reverse)
+        write(states + final, row, [*results[0], *results[1]])
+    outputs = [np.moveaxis(each, -2, time_axis) for each in states]
 
     def pullback(cotangents):
         d_outputs, d_final = cotangents
-        d_states, d_state, dx = np.zeros_like(states), stacked(d_final), np.zeros_like(x)
-        for index, each in zip((-2, -1), d_outputs) if return_cells else [(-1, d_outputs)]:
-            d_states[..., index, :, :] = np.moveaxis(each, time_axis, -2)
+        given = [np.moveaxis(each, time_axis, -2) for each in (d_outputs if return_cells else [d_outputs])]
+        d_states, d_initial, dx = _zeros(states)[: -len(given)] + given, _zeros(final), np.zeros_like(x)
         for row in np.ndindex(batch):
-            dx[row], d_state[row] = pull_row[row](d_states[row], d_state[row])
-        gradients = {"x": np.moveaxis(dx, -2, time_axis), "initial_state": unstacked(d_state)}
+            dx[row], parts = pull_row[row]([each[row] for each in d_states], [each[row] for each in listed(d_final)])
+            write(d_initial, row, parts)
+        gradients.update(x=np.moveaxis(dx, -2, time_axis), initial_state=unlisted(d_initial))
         gradients["kernel"], gradients["bias"] = project.gradients()
         gradients["recurrent_kernel"], gradients["recurrent_bias"] = recurrent.gradients()
+        if "projection" in arrays:
+            gradients["projection"], _ = cell_options["projection"].gradients()
         return {name: gradients[name] for name in arrays}
 
-    return (tuple(outputs) if return_cells else outputs[-1], unstacked(final)), pullback
+    return (tuple(outputs) if return_cells else outputs[-1], unlisted(final)), pullback

@@ -34,6 +34,10 @@ class Keep:
     flags: View
     when: bool
 
+    @property
+    def opposite(self) -> "Keep":
+        return Keep(self.flags, not self.when)
+
 
 class CellAlgebra(Algebra):
     def __init__(self, loop: Loop, carries: Sequence[Value], product: Node, feature: int, rewriter: Rewriter) -> None:
@@ -41,15 +45,24 @@ class CellAlgebra(Algebra):
         self.loop, self.rewriter, self.compute = loop, rewriter, compute_type(product, rewriter)
         self._own = loop.bits(carries) | BOUND
         self.shape, self.feature = carries[0].shape, feature
-        self.window = Window(feature, 0, self.shape[feature])
+        self.hidden, self._states = self.shape[feature], [self.state(carry) for carry in carries]
 
     def state(self, value: Value) -> View:
-        return View.of(value, range(len(self.shape)), self.window)
+        return View.of(value, range(len(self.shape)), Window(self.feature, 0, value.shape[self.feature]))
 
-    def is_whole(self, view: View) -> bool:
-        """Whether it is all of its value, and has all of a state's axes."""
+    def is_whole(self, view: View, carry: Value) -> bool:
+        """Whether it is all of its value, and has all of this state's axes."""
         sizes = dict(zip(view.labels, view.value.shape))
-        return view.window == self.window and all(sizes.get(axis, 1) == size for axis, size in enumerate(self.shape))
+        has_axes = all(sizes.get(axis, 1) == size for axis, size in enumerate(carry.shape))
+        return has_axes and view.window == self.state(carry).window
+
+    def is_read_only_where(self, view: View, keep: Keep) -> bool:
+        def selects(node: Node) -> bool:
+            if node.name != "select_n" or len(node.inputs) != 3 or node.inputs.count(view.value) != 1:
+                return False
+            return self._flag(view.on(node.inputs[0]), node.inputs[2] is view.value) == keep
+
+        return view.value not in self.graph.returned and all(map(selects, self.graph.readers[view.value]))
 
     def is_given(self, value: Value) -> bool:
         """Whether it is known before the cell has run."""
@@ -63,15 +76,21 @@ class CellAlgebra(Algebra):
         if node.name == "dot_general":
             return self._product(view, node)
         if node.name == "select_n" and len(node.inputs) == 3:
+            cases = [view.on(one) for one in node.inputs[1:]]
             for when, (kept, other) in (False, node.inputs[1:]), (True, node.inputs[:0:-1]):
                 if self.constant(other) == 0 and (keep := self._flag(view.on(node.inputs[0]), when)):
                     return self.expand(view.on(kept)) * keep
+            if (keep := self._flag(view.on(node.inputs[0]), False)) and any(map(self._is_old_state, cases)):
+                return self.expand(cases[0]) * keep + self.expand(cases[1]) * keep.opposite
             raise Unknown("its state is selected, but not reset to zero by a flag for each row")
         if node.name == "mul":
             for mask, kept in node.inputs, node.inputs[::-1]:
                 if keep := self._mask(view.on(mask), True):
                     return self.expand(view.on(kept)) * keep
         return super().computed(view, node)
+
+    def _is_old_state(self, view: View) -> bool:
+        return origin(self.graph, view) in self._states
 
     def _given(self, view: View, node: Node) -> Polynomial:
         """Sums and products of inputs are opened, so that the kernels can take an input instead of its projection."""
@@ -123,7 +142,7 @@ class CellAlgebra(Algebra):
         total, first = Polynomial(), 0
         for part, size in self._parts(View.of(left, labels(1 - kernel.index, self.feature), whole), whole.size):
             given = self.is_given(part.value)
-            if not given and size != self.window.size:
+            if not given and size not in (state.value.shape[self.feature] for state in self._states):
                 raise Unknown("it multiplies only part of its state")
             total += Product(
                 origin(self.graph, part) if given else self.expand(part), weights, range(first, first + size)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xsmm._core.arguments import BFLOAT16, FLOAT32, cast, total
-from jax_xsmm._core.sharding import on_auto_axes
+from jax_xsmm._core.arguments import BFLOAT16, FLOAT32, cast, only, present, total
+from jax_xsmm._core.sharding import on_auto_axes, vary_together
 from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._ops.recurrent import native
 from jax_xsmm._rewrite.algebra import evaluate
@@ -74,7 +74,7 @@ class _Operands:
     def _by_gate(self, parts: Sequence[Polynomial], make: Any, *rows: int) -> jax.Array:
         if wide := _as_one(parts):
             return make(wide)
-        zeros = self._zeros(*rows, self.match.algebra.window.size)
+        zeros = self._zeros(*rows, self.match.algebra.hidden)
         return _joined([make(part) if part else zeros for part in parts], -1)
 
     def kernel(self, parts: Sequence[Polynomial], rows: int) -> jax.Array:
@@ -95,13 +95,13 @@ class _Operands:
             array = evaluate(part, lambda view: self.read(view, algebra.feature), order)
             assert array is not None
             array = jax.lax.broadcast_to_rank(array, len(self.batch) + 2)
-            return array if array.shape[-1] != 1 else jnp.broadcast_to(array, (*array.shape[:-1], algebra.window.size))
+            return array if array.shape[-1] != 1 else jnp.broadcast_to(array, (*array.shape[:-1], algebra.hidden))
 
         return self._by_gate(parts, sums) if any(parts) else None
 
     def inputs(self) -> tuple[jax.Array, jax.Array] | tuple[None, None]:
         """All that the gates multiply, side by side, and one kernel for it."""
-        sums = [gate.inputs for gate in self.match.gates]
+        sums = [gate.inputs for gate in self.match.cell.gates]
         lefts = dict.fromkeys((one.left, len(one.rows)) for own in sums for one in own.atoms(Product))
         if not lefts:
             return None, None
@@ -115,11 +115,23 @@ class _Operands:
 
         return _joined([features(*one) for one in lefts], -1), _joined([block(*one) for one in lefts], -2)
 
+    def attention(self, shape: Sequence[int]) -> jax.Array | None:
+        array = evaluate(self.match.cell.attention, self.read, self.match.views())
+        return None if array is None else jnp.broadcast_to(array, shape)
+
     def cut(self, keep: Keep | None, shape: Sequence[int]) -> jax.Array | None:
         if keep is None:
             return None
         flags = cast(self.read(keep.flags), np.dtype(bool))
         return jnp.broadcast_to(~flags if keep.when else flags, shape)
+
+
+def _repeated_where(skipped: jax.Array, initial: jax.Array, outputs: jax.Array, reverse: bool) -> jax.Array:
+    def step(last: jax.Array, slices: Any) -> tuple[jax.Array, jax.Array]:
+        return (jnp.where(slices[0][..., None], last, slices[1]),) * 2
+
+    start, *_ = vary_together([cast(initial, outputs.dtype), outputs, skipped])
+    return jax.lax.scan(step, start, (skipped, outputs), reverse=reverse)[1]
 
 
 def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Array], ...]:
@@ -139,20 +151,28 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
     def is_bias(view: View) -> bool:
         return not steps.loop.sources(view.value) and set(view.labels) <= {None, algebra.feature, *mapped_labels}
 
-    kernels = [one.kernel for gate in match.gates for one in (gate.recurrent + gate.inputs).atoms(Product)]
-    kernels += [one for gate in match.gates for one in gate.recurrent_offsets.atoms(View)]
+    kernels = [one.kernel for gate in match.cell.gates for one in (gate.recurrent + gate.inputs).atoms(Product)]
+    kernels += [one for gate in match.cell.gates for one in gate.recurrent_offsets.atoms(View)]
+    kernels += [one for peephole in match.cell.peepholes for one in peephole.atoms(View)]
+    kernels += [one.kernel for one in match.cell.projection.atoms(Product)]
     mapped_labels = [axis for axis in operands.batch if any(axis in view.labels for view in kernels)]
-    biases = [gate.offsets.where(is_bias) for gate in match.gates]
+    biases = [gate.offsets.where(is_bias) for gate in match.cell.gates]
     x, kernel = operands.inputs()
-    added = operands.offsets([gate.offsets - bias for gate, bias in zip(match.gates, biases)])
+    added = operands.offsets([gate.offsets - bias for gate, bias in zip(match.cell.gates, biases)])
     if x is None and added is None:
-        added = jnp.zeros((*sequence, len(match.gates) * algebra.window.size), FLOAT32)
-    data = {"x": x, "added": added}
+        added = jnp.zeros((*sequence, len(match.cell.gates) * algebra.hidden), FLOAT32)
+    data, h_size = {"x": x, "added": added}, initial[-1].shape[-1]
+    skipped = operands.cut(match.taken, sequence)
+    per_step = present(
+        resets=resets, mask=None if skipped is None else ~skipped, attention=operands.attention(sequence)
+    )
     weights: dict[str, Any] = {
         "kernel": kernel,
-        "recurrent_kernel": operands.kernel([gate.recurrent for gate in match.gates], algebra.window.size),
+        "recurrent_kernel": operands.kernel([gate.recurrent for gate in match.cell.gates], h_size),
+        "projection": operands.kernel([match.cell.projection], algebra.hidden) if match.cell.projection else None,
+        "peepholes": operands.offsets(match.cell.peepholes),
         "bias": operands.offsets(biases),
-        "recurrent_bias": operands.offsets([gate.recurrent_offsets for gate in match.gates]),
+        "recurrent_bias": operands.offsets([gate.recurrent_offsets for gate in match.cell.gates]),
     }
     narrow = all(
         view.value.dtype == BFLOAT16
@@ -166,11 +186,12 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
             projected = None if x is None else dense(x, weights["kernel"], dtype=algebra.compute, out_dtype=FLOAT32)
             x, kernel = total(projected, data["added"]), None
         options = (
-            weights | match.options | {"kernel": kernel, "resets": data.get("resets"), "reverse": steps.loop.reverse}
+            weights | match.cell.options | only(data, *per_step) | {"kernel": kernel, "reverse": steps.loop.reverse}
         )
+        options |= {name: one.reshape(3, algebra.hidden) for name, one in only(weights, "peepholes").items()}
         options |= {"time_major": True, "dtype": algebra.compute, "out_dtype": BFLOAT16 if narrow else FLOAT32}
-        operation = getattr(native, match.function)
-        if match.function == "lstm":
+        operation = getattr(native, match.cell.function)
+        if match.cell.function == "lstm":
             return operation(x, initial_state=tuple(states), return_cells=True, **options)
         outputs, final = operation(x, initial_state=states[0], **options)
         return (outputs,), (final,)
@@ -185,10 +206,12 @@ def _run(operands: _Operands, initial: Sequence[jax.Array]) -> tuple[list[jax.Ar
     function: Any = layer
     for count, axis in reversed(list(enumerate(mapped))):
         function = jax.vmap(function, (0, 1 + axis - count, axis - count), (1 + axis - count, axis - count))
-    outputs, final = function(weights, data | ({} if resets is None else {"resets": resets}), initial)
+    outputs, final = function(weights, data | per_step, initial)
     if not steps.loop.reverse and after is not None:
         final = [jnp.where(after[-1, ..., None], 0, state) for state in final]
     carried = outputs if after is None else [jnp.where(after[..., None], 0, states) for states in outputs]
+    if skipped is not None:
+        carried = [_repeated_where(skipped, *pair, steps.loop.reverse) for pair in zip(initial, outputs)]
     return list(outputs), list(carried), list(final)
 
 

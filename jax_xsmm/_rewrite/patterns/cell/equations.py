@@ -29,32 +29,47 @@ class Gate:
 
 
 @dataclasses.dataclass(frozen=True)
-class Match:
-    algebra: CellAlgebra
+class Cell:
     function: str
     options: dict[str, Any]
     gates: Sequence[Gate]
+    peepholes: Sequence[Polynomial] = ()
+    projection: Polynomial = Polynomial()  # A product, of which only the kernel counts.
+    attention: Polynomial = Polynomial()
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    algebra: CellAlgebra
+    cell: Cell
     states: dict[Value, Polynomial]  # Each carry's new value, in the operation's order.
     before: Keep | None  # Resets of the state that enters a step,
     after: Keep | None  # and of the one that leaves it.
+    taken: Keep | None  # The steps that are not skipped.
 
     def results(self) -> dict[Value, list[View]]:
-        """The values of the body that are each new state."""
-        algebra = self.algebra
+        """The values of the body that are each new state. The operation computes none at a skipped step."""
+
+        def is_offered(view: View, carry: Value) -> bool:
+            whole = self.algebra.is_whole(view, carry)
+            return whole and (self.taken is None or self.algebra.is_read_only_where(view, self.taken))
+
         return {
-            carry: [view for view in algebra.views_of(new) if algebra.is_whole(view)]
+            carry: [view for view in self.algebra.views_of(new) if is_offered(view, carry)]
             for carry, new in self.states.items()
         }
 
     def views(self) -> list[View]:
         """All that the operation reads, in the order that the algebra met them."""
-        sums = [part for gate in self.gates for part in vars(gate).values()]
+        cell = self.cell
+        sums = [part for gate in cell.gates for part in vars(gate).values()]
+        sums += [*cell.peepholes, cell.projection, cell.attention]
         offsets = {view for one in sums for view in one.atoms(View)}
         products = [product for one in sums for product in one.atoms(Product)]
         return [
             *(view for view in self.algebra.expanded if view in offsets),
             *(view for one in products for view in (one.left, one.kernel) if isinstance(view, View)),
-            *(keep.flags for keep in (self.before, self.after) if keep),
+            *(keep.flags for keep in (self.before, self.after, self.taken) if keep),
         ]
 
 
@@ -74,21 +89,43 @@ def _applied(polynomial: Polynomial, function: str) -> list[Applied]:
     return [atom for atom in polynomial.atoms(Applied) if atom.function == function]
 
 
-def _as_lstm(algebra: CellAlgebra, old: Sequence[Polynomial], new: Sequence[Polynomial]) -> Any:
-    (c, h), (new_c, new_h) = old, new
+def _factor_of(polynomial: Polynomial, product: Polynomial) -> Polynomial:
+    """What multiplies the first term of the product."""
+    for atom in next(iter(product))[1]:
+        polynomial = polynomial.divided(atom)[0]
+    return polynomial
+
+
+def _as_lstm(algebra: CellAlgebra, old: Sequence[Polynomial], new: Sequence[Polynomial]) -> Cell:
+    (c, h), (new_c, new_h), projection = old, new, Polynomial()
+    if isinstance(new_h.atom, Product) and isinstance(new_h.atom.left, Polynomial):
+        new_h, projection = new_h.atom.left, new_h
+
+    def is_fixed(atom: object) -> bool:
+        return isinstance(atom, View) and not algebra.loop.sources(atom.value)
+
     sigmoids = _applied(new_c, "sigmoid")
     for i, f, g, o in itertools.product(sigmoids, sigmoids, _applied(new_c, "tanh"), _applied(new_h, "sigmoid")):
         if new_c == c * f + Polynomial.of(i) * g and new_h == Polynomial.of(o) * Applied("tanh", new_c):
-            return "lstm", {}, [_gate(algebra, gate.argument, h) for gate in (i, f, g, o)]
+            seen = (i, c), (f, c), (o, new_c)
+            peepholes = [_factor_of(gate.argument, state).where(is_fixed) for gate, state in seen]
+            sums = [gate.argument - state * peephole for (gate, state), peephole in zip(seen, peepholes)]
+            gates = [_gate(algebra, total, h) for total in (*sums[:2], g.argument, sums[2])]
+            return Cell("lstm", {}, gates, peepholes, projection)
     raise Unknown(_UNKNOWN)
 
 
-def _as_gru(algebra: CellAlgebra, h: Polynomial, new: Polynomial) -> Any:
+def _as_gru(algebra: CellAlgebra, h: Polynomial, new: Polynomial) -> Cell | None:
+    def is_per_row(atom: object) -> bool:
+        return isinstance(atom, View) and algebra.is_given(atom.value) and algebra.feature not in atom.labels
+
     for z, n in itertools.product(_applied(new, "sigmoid"), _applied(new, "tanh")):
+        heeded = _factor_of(new, h * z).where(is_per_row)
         # Some libraries let z open the gate, and 1 - sigmoid(a) is sigmoid(-a).
-        signs = {(h - n) * z + n: 1, (Polynomial.of(n) - h) * z + h: -1}
+        signs = {(h - n) * z * heeded + n: 1, (Polynomial.of(n) - h) * z + h: -1}
         if new not in signs:
             continue
+        attention = Polynomial.of(1) - heeded if signs[new] > 0 else Polynomial()
         update = _gate(algebra, z.argument * signs[new], h)
         for r in _applied(n.argument, "sigmoid"):
             inside, outside = n.argument.divided(r)
@@ -100,22 +137,19 @@ def _as_gru(algebra: CellAlgebra, h: Polynomial, new: Polynomial) -> Any:
             ):
                 raise Unknown(_UNKNOWN)
             candidate = Gate(scaled.recurrent, added.inputs, added.offsets, scaled.offsets)
-            return "gru", {}, [_gate(algebra, r.argument, h), update, candidate]
+            return Cell("gru", {}, [_gate(algebra, r.argument, h), update, candidate], attention=attention)
         lefts = [one.left for one in n.argument.atoms(Product) if isinstance(one.left, Polynomial)]
         for r in _applied(lefts[0], "sigmoid") if lefts else ():
-            return (
-                "gru",
-                {"reset_after": False},
-                [_gate(algebra, r.argument, h), update, _gate(algebra, n.argument, h * r)],
-            )
+            gates = [_gate(algebra, r.argument, h), update, _gate(algebra, n.argument, h * r)]
+            return Cell("gru", {"reset_after": False}, gates, attention=attention)
     return None
 
 
-def _as_single_state(algebra: CellAlgebra, h: Polynomial, new: Polynomial) -> Any:
+def _as_single_state(algebra: CellAlgebra, h: Polynomial, new: Polynomial) -> Cell:
     if found := _as_gru(algebra, h, new):
         return found
     activation, total = as_activation(new, algebra.rounds)
-    return "rnn", {"activation": activation}, [_gate(algebra, total, h)]
+    return Cell("rnn", {"activation": activation}, [_gate(algebra, total, h)])
 
 
 def _without_reset(new: Sequence[Polynomial]) -> tuple[Keep | None, Sequence[Polynomial]]:
@@ -126,17 +160,26 @@ def _without_reset(new: Sequence[Polynomial]) -> tuple[Keep | None, Sequence[Pol
     return None, new
 
 
+def _without_skips(old: Sequence[Polynomial], new: Sequence[Polynomial]) -> tuple[Keep | None, Sequence[Polynomial]]:
+    for keep in new[0].atoms(Keep):
+        parts = [(one - state * keep.opposite).divided(keep) for state, one in zip(old, new)]
+        if not any(rest for _, rest in parts):
+            return keep, [quotient for quotient, _ in parts]
+    return None, new
+
+
 def _match(algebra: CellAlgebra, carries: Sequence[Value]) -> Match:
-    after, new = _without_reset([algebra.expand(algebra.state(algebra.loop.next[carry])) for carry in carries])
-    flags = dict.fromkeys(keep for one in algebra.expanded.values() for keep in one.atoms(Keep))
+    states = [Polynomial.of(algebra.state(carry)) for carry in carries]
+    taken, new = _without_skips(states, [algebra.expand(algebra.state(algebra.loop.next[one])) for one in carries])
+    after, new = (None, new) if taken else _without_reset(new)
+    flags = dict.fromkeys(keep for one in algebra.expanded.values() for keep in one.atoms(Keep) if not taken)
     for before in [None, *flags]:
-        old = [Polynomial.of(algebra.state(carry)) * (before or 1) for carry in carries]
+        old = [state * (before or 1) for state in states]
         try:
-            found = _as_lstm(algebra, old, new) if len(carries) == 2 else _as_single_state(algebra, old[0], new[0])
+            cell = _as_lstm(algebra, old, new) if len(carries) == 2 else _as_single_state(algebra, old[0], new[0])
         except Unknown:
             continue
-        function, options, gates = found
-        return Match(algebra, function, options, gates, dict(zip(carries, new)), before, after)
+        return Match(algebra, cell, dict(zip(carries, new)), before, after, taken)
     raise Unknown(_UNKNOWN)
 
 
@@ -149,20 +192,29 @@ def match_cell(loop: Loop, carries: Sequence[Value], rewriter: Rewriter) -> Matc
     if not products:
         return None
     shape = carries[0].shape
-    if len(carries) > 2 or any(carry.shape != shape or carry.aval.weak_type for carry in carries):
-        raise Unknown("its state is not one array, or two of one shape")
+    differing = {
+        axis for carry in carries for axis, size in enumerate(carry.shape) if (size,) != shape[axis : axis + 1]
+    }
+    if len(carries) > 2 or any(len(carry.shape) != len(shape) or carry.aval.weak_type for carry in carries):
+        raise Unknown("its state is not one array, or two of one rank")
     if any(carry.dtype not in NATIVE_FLOATS for carry in carries):
         raise Unknown(f"the kernels have no {carries[0].dtype} or {carries[-1].dtype} state")
 
     reasons = []
-    features = [axis for axis in reversed(range(len(shape))) if 1 < size_of([shape[axis]]) < 2**31]
+    features = [
+        axis
+        for axis in reversed(range(len(shape)))
+        if differing <= {axis} and all(1 < size_of([carry.shape[axis]]) < 2**31 for carry in carries)
+    ]
     for feature in features if size_of(shape) else ():
-        algebra = CellAlgebra(loop, carries, products[0], feature, rewriter)
-        if not algebra.rounds and any(carry.dtype == BFLOAT16 for carry in carries):
-            raise Unknown("it rounds its state")
+        algebra = None
         for order in itertools.permutations(carries):
+            if algebra is None or differing:
+                algebra = CellAlgebra(loop, order, products[0], feature, rewriter)
+            if not algebra.rounds and any(carry.dtype == BFLOAT16 for carry in carries):
+                raise Unknown("it rounds its state")
             try:
                 return _match(algebra, order)
             except Unknown as reason:
                 reasons.append(reason)
-    raise reasons[0] if reasons else Unknown("its state has only one feature")
+    raise reasons[0] if reasons else Unknown("its states have only one feature, or no common batch")

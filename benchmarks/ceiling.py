@@ -10,7 +10,7 @@ from benchmarks.cases import GATES, POOLS, Case
 
 SOURCE = Path(__file__).with_suffix(".cc")
 ISA_FLAGS = {
-    "portable": [],
+    **dict.fromkeys(["portable", "neon", "neon_dot", "neon_bf16"], list[str]()),
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f"],
     "avx512_vnni": ["-mavx512f"],
@@ -72,7 +72,7 @@ class Ceiling:
             products = math.prod(window.result[:-1] + window.kernel) // window.input_dilation**window.axes
         elif case.kind in GATES:
             steps, rows, features, hidden = case.shape
-            products = steps * rows * (features + hidden) * GATES[case.kind] * hidden
+            products = steps * rows * ((features + case.h_size) * GATES[case.kind] + case.h_size % hidden) * hidden
         else:
             return None
         return (case.dtype,), 2 * products * (1 if case.mode == "forward" else 2 if case.variant == "first" else 3)

@@ -3,10 +3,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <utility>
 
 #ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
+#endif
+#ifdef __APPLE__
+#include <sys/sysctl.h>
 #endif
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -14,6 +19,27 @@
 
 namespace jax_xsmm {
 namespace {
+
+#ifdef __APPLE__
+Index SystemValue(const char* name) {
+  Index value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+}
+
+Index ReportedL2Bytes() {
+  return SystemValue("hw.perflevel0.l2cachesize") / std::max<Index>(SystemValue("hw.perflevel0.cpusperl2"), 1);
+}
+#else
+Index ReportedL2Bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const Index bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;  // On Arm, only the kernel knows.
+#endif
+  Index kibibytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index2/size") >> kibibytes;
+  return kibibytes << 10;
+}
+#endif
 
 #ifdef __x86_64__
 bool MayUseTiles() {
@@ -45,6 +71,16 @@ Features DetectFeatures() {
   for (const auto& [feature, has] : found) features |= has * feature;
   return features;
 }
+#elif defined(__aarch64__) && defined(__APPLE__)
+Features DetectFeatures() {
+  return kNeon | (SystemValue("hw.optional.arm.FEAT_DotProd") ? kNeonDot : Feature{}) |
+         (SystemValue("hw.optional.arm.FEAT_BF16") ? kNeonBf16 : Feature{});
+}
+#elif defined(__aarch64__) && defined(__linux__)
+Features DetectFeatures() {
+  const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;  // ASIMDDP and BF16.
+  return kNeon | dot * kNeonDot | bf16 * (kNeonBf16 | kFastBf16);
+}
 #else
 Features DetectFeatures() { return 0; }
 #endif
@@ -58,11 +94,8 @@ Features CpuFeatures() {
 
 Index L2Bytes() {
   static const Index bytes = [] {
-    Index reported = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return reported > 0 ? std::clamp<Index>(reported, 256 << 10, 4 << 20) : 1 << 20;  // Arm reports none.
+    const Index reported = ReportedL2Bytes();
+    return reported > 0 ? std::clamp<Index>(reported, 256 << 10, 4 << 20) : 1 << 20;
   }();
   return bytes;
 }

@@ -24,6 +24,8 @@ class Backoff {
     }
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // Most cores take `yield` for nothing at all.
 #endif
     return false;
   }

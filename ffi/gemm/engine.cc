@@ -5,7 +5,7 @@
 namespace jax_xsmm {
 namespace {
 
-DotKind KindOfBytes(Type a) { return a == Type::kU8 ? DotKind::kUnsignedBySigned : DotKind::kSignedByUnsigned; }
+DotKind KindOfBytes(Type a) { return a == Type::kU8 ? DotKind::kUnsignedBytes : DotKind::kSignedBytes; }
 
 DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
@@ -30,7 +30,8 @@ DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
 }  // namespace
 
 int ShiftOfB(const Backend& backend, Type a, Type b) {
-  return backend.Find(KindOfBytes(a))->b != Format::kBytes || a != b ? 0 : b == Type::kS8 ? 128 : -128;
+  const DotKernel& kernel = *backend.Find(KindOfBytes(a));
+  return kernel.b != Format::kBytes || (a == b) == kernel.same_signedness ? 0 : b == Type::kS8 ? 128 : -128;
 }
 
 Engine ChooseEngine(const Backend& backend, const Gemm& gemm) {

@@ -35,7 +35,7 @@ struct Gemm {
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
 
-// Byte products want operands of opposite signedness, so Multiply reads every element of b as this much more.
+// A byte product fixes the signedness of b by that of a, so Multiply reads every element of b as this much more.
 int ShiftOfB(const Backend& backend, Type a, Type b);
 
 }  // namespace jax_xsmm

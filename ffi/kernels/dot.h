@@ -6,7 +6,8 @@
 namespace jax_xsmm {
 namespace {
 
-// A product says how one word of b meets a. It takes kSteps words of a, one in each step.
+// A product says how one word of b meets a. It takes kSteps words of a, one in each step. Where vectors
+// can be multiplied by one lane of another, AddByLane is Add with a word of a in that lane.
 struct WordProduct {
   using Element = uint32_t;  // Of b, as it lies in memory.
   static constexpr int kSteps = 1;
@@ -17,6 +18,10 @@ struct WordProduct {
 struct F32Product : WordProduct {
   using Sums = Vec;
   static Vec Add(Vec sums, Words a, Words b) { return Fma(Vec(a), Vec(b), sums); }
+  template <int kLane>
+  static Vec AddByLane(auto sums, Words a, Words b) {
+    return FmaByLane<kLane>(a, b, sums);
+  }
 };
 
 // Words of a are broadcast one by one, so they need not be neighbours. That saves transposing it.
@@ -83,15 +88,15 @@ template <class Product, int kRows, int kVectors, class Lanes>
   do {
     const char* a = dot.a + entry * dot.a_batch + row * a_row;
     const char* b = dot.b + entry * dot.b_batch + column / kPanel * b_panel + column % kPanel * sizeof(Element);
+    const auto load_columns = [&](int v) __attribute__((always_inline)) {
+      return load(reinterpret_cast<const Element*>(b + v * kLanes / kPanel * b_panel) + v * kLanes % kPanel, v);
+    };
     const auto multiply_word = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int step = 0; step < Product::kSteps; ++step, a += a_word) {
         Words columns[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          const auto* panel = reinterpret_cast<const Element*>(b + v * kLanes / kPanel * b_panel);
-          columns[v] = Product::Select(load(panel + v * kLanes % kPanel, v), step);
-        }
+        for (int v = 0; v < kVectors; ++v) columns[v] = Product::Select(load_columns(v), step);
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r) {
           const Words factor = Words{} + Load<uint32_t>(a + r * a_row);
@@ -103,9 +108,28 @@ template <class Product, int kRows, int kVectors, class Lanes>
     };
     const char* const a_end = a + words * Product::kSteps * a_word;
     // The usual tile, with nothing to fetch, spends as few instructions as it can on the loop itself.
-    if constexpr (kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1) {
-      const char* const end = a + (ahead ? 0 : words / 4 * 4 * a_word);
+    [[maybe_unused]] const char* const end = a + (ahead ? 0 : words / 4 * 4 * a_word);
+    constexpr bool kUsual = kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1;
+    if constexpr (kUsual && !kMultipliesByLane) {
       while (a != end) multiply_word(), multiply_word(), multiply_word(), multiply_word();
+    } else if constexpr (kUsual && !Product::kAlongRows &&
+                         requires { Product::template AddByLane<0>(Sums{}, Words{}, Words{}); }) {
+      for (; a != end; a += 4 * kWordBytes) {
+        Words factors[kRows];
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) factors[r] = Load<Words>(a + r * a_row);
+        const auto multiply_lane = [&]<int kLane>(Count<kLane>) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; ++v) {
+            const Words columns = load_columns(v);
+#pragma GCC unroll 8
+            for (int r = 0; r < kRows; ++r)
+              sums[r][v] = Product::template AddByLane<kLane>(sums[r][v], factors[r], columns);
+          }
+          b += b_word;
+        };
+        multiply_lane(Count<0>{}), multiply_lane(Count<1>{}), multiply_lane(Count<2>{}), multiply_lane(Count<3>{});
+      }
     }
     const Index to_ahead = ahead ? ahead - b : 8 * b_word;
     while (a != a_end) {

@@ -84,8 +84,8 @@ enum class DotKind {
   kF32ByBf16,
   kF32ByPlainBf16,
   kBf16,
-  kUnsignedBySigned,
-  kSignedByUnsigned,
+  kUnsignedBytes,  // In a. Those of b have the other signedness, unless the kernel says otherwise.
+  kSignedBytes,
   kInnerF32,
   kInnerBf16,
   kCount,
@@ -104,6 +104,7 @@ struct DotKernel {
   void (*run)(const Dot&);
   // Smaller blocks go to the kernel that this one replaced, which must read the same formats.
   Index least_rows = 0, least_words = 0;
+  bool same_signedness = false;
 };
 
 }  // namespace jax_xsmm

@@ -23,8 +23,8 @@ constexpr DotKernel kDots[] = {
     DotKernelOf<F32ByColumnsProduct>(DotKind::kF32ByColumns, Format::kF32, Format::kF32),
     DotKernelOf<F32ByBf16Product>(DotKind::kF32ByBf16, Format::kF32, Format::kBf16Pairs),
     DotKernelOf<F32ByPlainBf16Product>(DotKind::kF32ByPlainBf16, Format::kF32, Format::kF32),
-    DotKernelOf<S16Product>(DotKind::kUnsignedBySigned, Format::kS16Pairs, Format::kS16Pairs),
-    DotKernelOf<S16Product>(DotKind::kSignedByUnsigned, Format::kS16Pairs, Format::kS16Pairs),
+    DotKernelOf<S16Product>(DotKind::kUnsignedBytes, Format::kS16Pairs, Format::kS16Pairs),
+    DotKernelOf<S16Product>(DotKind::kSignedBytes, Format::kS16Pairs, Format::kS16Pairs),
     InnerKernelOf<F32Product>(DotKind::kInnerF32, Format::kF32),
     InnerKernelOf<F32ByBf16Product>(DotKind::kInnerBf16, Format::kBf16Pairs),
 };

@@ -4,6 +4,7 @@ import fcntl
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,18 @@ import pytest
 SOURCE = Path(__file__).resolve().parent
 BUILDS = SOURCE.parents[1] / "build" / "native"
 X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
-PROGRAM_TESTS = ["cores", "team", "blocking", "gemm", "dense", "brgemm", "batch_norm", "recurrent", "windows"]
+PROGRAM_TESTS = [
+    "cores",
+    "team",
+    "blocking",
+    "gemm",
+    "dense",
+    "brgemm",
+    "batch_norm",
+    "recurrent",
+    "windows",
+    "row_norm",
+]
 EMULATOR_TESTS = ["tiles", "emulated"]
 
 # The compiler, its flags, and more options for CMake. Optimising the instrumented kernels would take many minutes.
@@ -93,7 +105,7 @@ def test_program(program, name):
 def test_instruction_sets_export_no_weak_symbols(program):
     """The linker could keep such a copy, built for a wide instruction set, for callers on any CPU."""
     objects = list(program.parent.glob("ffi/**/kernels/isa/*.o"))
-    assert len(objects) == (6 if X86_LINUX else 1)
+    assert len(objects) == (6 if X86_LINUX else 4)
     for path in objects:
         symbols = [line.split(maxsplit=2) for line in run(tool("nm"), "--defined-only", "-g", path).splitlines()]
         assert symbols
@@ -114,8 +126,25 @@ def test_sanitizers_find_nothing(sanitizer):
 
 
 @pytest.mark.slow
-def test_aarch64():
-    assert "widest backend: portable\n" in run(tool("qemu-aarch64"), build("aarch64"), "--brief")
+@pytest.mark.parametrize(("cpu", "isa"), [("cortex-a72", "neon"), ("neoverse-n1", "neon_dot"), ("max", "neon_bf16")])
+def test_aarch64(cpu, isa):
+    tests = [] if cpu == "max" else ["brgemm"]  # The widest runs the narrower backends too.
+    assert f"widest backend: {isa}\n" in run(tool("qemu-aarch64"), "-cpu", cpu, build("aarch64"), "--brief", *tests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ["neon", "neon_dot", "neon_bf16"])
+def test_no_neon_tile_spills_in_its_inner_loop(isa):
+    (path,) = build("aarch64").parent.glob(f"ffi/**/isa/{isa}.cc.o")
+    listing = run(tool("aarch64-linux-gnu-objdump"), "-dC", "--no-show-raw-insn", path)
+    loops = []
+    for function in filter(re.compile(r"[^\n]*::Tile<.*Whole>").match, listing.split("\n\n")):
+        lines = {int(address, 16): text for address, text in re.findall(r"\n +(\w+):\t(.*)", function)}
+        jumps = {end: re.match(r"(?:b\.\w+|cbn?z)\t(?:\w+, )?(\w+) <", text) for end, text in lines.items()}
+        spans = [range(int(jump[1], 16), end + 4, 4) for end, jump in jumps.items() if jump]
+        bodies = ["\n".join(lines[at] for at in span) for span in spans if not any(map(jumps.get, span[:-1]))]
+        loops += [body for body in bodies if re.search("fmla|dot|smull", body)]
+    assert len(loops) >= 5 and not [body for body in loops if "[sp" in body]
 
 
 @pytest.mark.slow

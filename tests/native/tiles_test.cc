@@ -17,8 +17,8 @@ struct Kernel {
 };
 
 constexpr Kernel kKernels[] = {{DotKind::kBf16, Type::kBf16, Type::kBf16, Type::kF32},
-                               {DotKind::kUnsignedBySigned, Type::kU8, Type::kS8, Type::kS32},
-                               {DotKind::kSignedByUnsigned, Type::kS8, Type::kU8, Type::kS32}};
+                               {DotKind::kUnsignedBytes, Type::kU8, Type::kS8, Type::kS32},
+                               {DotKind::kSignedBytes, Type::kS8, Type::kU8, Type::kS32}};
 
 struct Shape {
   Index rows, columns, words, batch;

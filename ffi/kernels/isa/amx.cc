@@ -30,7 +30,7 @@ void Multiply() {
   constexpr int kA = 4 + kSums / 2, kB = 6 + kSums % 2;
   if constexpr (kKind == DotKind::kBf16) {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
-  } else if constexpr (kKind == DotKind::kUnsignedBySigned) {
+  } else if constexpr (kKind == DotKind::kUnsignedBytes) {
     asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
   } else {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
@@ -152,8 +152,8 @@ constexpr DotKernel TileKernel(Format format) {
 }
 
 constexpr DotKernel kDots[] = {TileKernel<DotKind::kBf16>(Format::kBf16Pairs),
-                               TileKernel<DotKind::kUnsignedBySigned>(Format::kBytes),
-                               TileKernel<DotKind::kSignedByUnsigned>(Format::kBytes)};
+                               TileKernel<DotKind::kUnsignedBytes>(Format::kBytes),
+                               TileKernel<DotKind::kSignedBytes>(Format::kBytes)};
 
 }  // namespace
 

@@ -29,8 +29,8 @@ struct ByteProduct : IntegerProduct {
 }
 
 constexpr DotKernel kDots[] = {
-    DotKernelOf<ByteProduct<true>>(DotKind::kUnsignedBySigned, Format::kBytes, Format::kBytes, kAvx512Vnni),
-    DotKernelOf<ByteProduct<false>>(DotKind::kSignedByUnsigned, Format::kBytes, Format::kBytes, kAvx512Vnni)};
+    DotKernelOf<ByteProduct<true>>(DotKind::kUnsignedBytes, Format::kBytes, Format::kBytes, kAvx512Vnni),
+    DotKernelOf<ByteProduct<false>>(DotKind::kSignedBytes, Format::kBytes, Format::kBytes, kAvx512Vnni)};
 
 }  // namespace
 

@@ -9,6 +9,7 @@ namespace jax_xsmm {
 namespace {
 constexpr Features kVectorFeatures = kAvx2;
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
+constexpr bool kMultipliesByLane = false;
 }  // namespace
 }  // namespace jax_xsmm
 

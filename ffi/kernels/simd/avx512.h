@@ -16,6 +16,7 @@ namespace jax_xsmm {
 namespace {
 constexpr Features kVectorFeatures = kAvx2 | kAvx512;
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+constexpr bool kMultipliesByLane = false;
 }  // namespace
 }  // namespace jax_xsmm
 

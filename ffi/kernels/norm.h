@@ -12,7 +12,7 @@ template <class Body>
 [[gnu::always_inline]] inline void ForEachColumn(const Norm& norm, const NormRange& range, const Body& body) {
   // More rows spread the cost of the tables. A pass that writes float32 is bound by memory, and does better in order.
   const Index period = norm.period, rows = (norm.y || norm.dx) && norm.x.type == Type::kF32 ? 2 : 8;
-  const Index span = period * (period <= kLanes ? 64 : rows);
+  const Index span = period * (period <= kPanel ? 64 : rows);
   Index run = range.begin / norm.run % norm.runs, run_end = (range.begin / norm.run + 1) * norm.run;
   Index phase = range.begin % norm.run % period;
   for (Index element = range.begin; element < range.end;) {

@@ -27,6 +27,8 @@ COMMON = {
     "rounded result": {"dtype": BF16},
     "widened result": {"x": X.astype(BF16)},
     "integers": {"x": (X * 9).astype(np.int32)},
+    "narrow sums": {"dtype": BF16, "x": X.astype(BF16), "force_float32_reductions": False},
+    "axis_index_groups": {"axis_index_groups": [[0, 1]]},
     "param_dtype": {"param_dtype": BF16},
     "reduction_axes": {"reduction_axes": (2, 3)},
     "mask": {"mask": MASK},
@@ -73,6 +75,7 @@ def layer(library, kind, x=X, mask=None, **options):
         for library, pair in LIBRARIES.items()
         for kind, own in OWN.items()
         for label, case in (COMMON | own).items()
+        if library == "linen" or label != "narrow sums"
     ],
 )
 def test_every_argument(ours, theirs, kind, options):
@@ -102,3 +105,22 @@ def test_both_accelerates_know_them():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.LayerNorm(8, rngs=rngs), nnx.RMSNorm(8, rngs=rngs), nnx.GroupNorm(8, 2, rngs=rngs))
     assert found(xnnx.accelerate(model), X) == names
+
+
+def test_the_initial_values_are_flaxs():
+    options = {"scale_init": nn.initializers.normal(), "bias_init": nn.initializers.normal()}
+    assert_alike(*(jax.jit(library.LayerNorm(**options).init)(KEY, X) for library in (xnn, nn)), 0)
+
+
+def test_a_subclass_may_record_its_parameters():
+    class Recording(nn.LayerNorm):
+        def param(self, name, *arguments):
+            value = super().param(name, *arguments)
+            self.sow("intermediates", f"{name}_sum", value.sum())
+            return value
+
+    variables, apply = (
+        filled(nn.LayerNorm().init, KEY, X),
+        functools.partial(Recording().apply, mutable="intermediates"),
+    )
+    assert_alike(*(jax.jit(one)(variables, X) for one in (xnn.accelerate(apply), apply)))

@@ -37,6 +37,8 @@ def lstm(size=H, peeps="", projects=False, miss=None, skip=None, reverse=False, 
                 return (new_c, new_h), shown
             keep = taken[:, None]
             carried = new_c if miss == "c is not kept" else jnp.where(keep, new_c, c), jnp.where(keep, new_h, h)
+            if skip == "times":
+                return carried, shown * keep
             if skip in ("zeros", "inverted"):
                 return carried, jnp.where(keep, shown, 0) if skip == "zeros" else jnp.where(keep, 0, shown)
             return carried, carried if skip == "carried" else shown
@@ -59,7 +61,8 @@ def lstm(size=H, peeps="", projects=False, miss=None, skip=None, reverse=False, 
         ({"peeps": "ifo", "projects": True, "size": 2, "skip": "carried", "reverse": True}, ["lstm_peepholes"]),
         pytest.param({"peeps": "ifo"}, ["lstm_peepholes"], marks=slow),
         pytest.param({"peeps": "f", "members": True, "projects": True}, ["lstm_peepholes"], marks=slow),
-        ({"projects": True, "size": 5, "skip": "zeros"}, ["lstm"]),
+        ({"projects": True, "size": 5, "skip": "times"}, ["lstm"]),
+        pytest.param({"skip": "zeros"}, ["lstm"], marks=slow),
         ({"skip": "raw"}, []),
         ({"skip": "inverted"}, []),
         ({"peeps": "o", "miss": "o sees the old c"}, []),

@@ -199,3 +199,10 @@ def test_other_types_are_left(dtype):
     args = [(2 * array).astype(dtype) for array in (KERNEL, X, XS[:2])]
     assert not found(jx.accelerate(function), *args)
     assert_alike(jx.accelerate(function)(*args), jax.jit(function)(*args), 5e-3)
+
+
+def test_layers_that_are_spelt_alike_share_a_trace_only_if_their_shapes_agree():
+    def function(a, b, c, d):
+        return [jnp.tanh(jnp.tensordot(*pair, (1, 0))) for pair in [(a, b), (c, d), (a + 1, 2 * b)]]
+
+    assert assert_same(function, noise(0, 2, 5), noise(1, 5, 3, 4), noise(2, 2, 5, 3), noise(3, 5, 4)) == ["dense"] * 3

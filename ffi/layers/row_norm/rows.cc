@@ -11,7 +11,7 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kBlock = 2048, kBlockRows = 128;
+constexpr Index kBlock = 2048, kBlockRows = 64;
 constexpr Index kBlocksPerTask = 16;
 constexpr Index kExamplesInFloat32 = 64;  // That a column's sum takes before it is added to one in double precision.
 
@@ -201,7 +201,8 @@ class Backward {
         gradients_(gradients),
         cut_(norm),
         parts_(std::clamp<Index>(cut_.rows / (cut_.segments == 1 ? cut_.block_rows : 8), 1, threads)),
-        in_one_sum_(parts_ == 1 && norm.examples <= kExamplesInFloat32),
+        rows_in_float32_(kExamplesInFloat32 * norm.groups / cut_.block_rows * cut_.block_rows),
+        in_one_sum_(parts_ == 1 && cut_.rows <= rows_in_float32_),
         dscale_(in_one_sum_ ? Pointer{} : gradients.dscale, norm.channels, parts_),
         dbias_(in_one_sum_ ? Pointer{} : gradients.dbias, norm.channels, parts_) {}
 
@@ -222,10 +223,9 @@ class Backward {
           : backend_.activation_gradient(Activation::kNone, {sums.pointer()}, {}, {}, total.Part(part), 1, channels);
     };
     const Index end = cut_.rows * (part + 1) / parts_;
-    const Index rows_in_float32 = RoundUp(kExamplesInFloat32 * norm_.groups, cut_.block_rows);
-    for (Index first = cut_.rows * part / parts_; first < end; first += rows_in_float32) {
+    for (Index first = cut_.rows * part / parts_; first < end; first += rows_in_float32_) {
       for (float* sums : {dscale.as(), dbias.as()}) std::fill_n(sums, sums ? padded : 0, 0);
-      for (Index row = first; row < std::min(end, first + rows_in_float32); row += cut_.block_rows) {
+      for (Index row = first; row < std::min(end, first + rows_in_float32_); row += cut_.block_rows) {
         cut_.segments == 1 ? RunRows(row, std::min(cut_.block_rows, end - row), dscale.as(), dbias.as())
                            : RunLongRow(team, row, dscale.as(), dbias.as());
       }
@@ -274,7 +274,7 @@ class Backward {
   const RowNorm& norm_;
   const RowNormGradients& gradients_;
   const Cut cut_;
-  const Index parts_;
+  const Index parts_, rows_in_float32_;
   const bool in_one_sum_;
   const BiasSum dscale_, dbias_;
 };

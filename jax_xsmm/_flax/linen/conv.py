@@ -7,13 +7,12 @@ import jax
 
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._flax import common, windows
-from jax_xsmm._flax.linen.module import Stock, fused_activation, unwrapped
+from jax_xsmm._flax.linen.module import Stock, fused_activation, reason_to_change_variables, unwrapped
 
 
 def run_conv(module: Any, stock: Stock, inputs: jax.Array, *, activation: Activation = None) -> jax.Array:
-    # Variables cannot be made in the trace that the patterns read.
-    if not module.has_variable("params", "kernel") or module.is_initializing():
-        y = common.on_flax(module, "it is being initialised", inputs, lambda: stock(inputs))
+    if reason := reason_to_change_variables(module, "kernel"):
+        y = common.on_flax(module, reason, inputs, lambda: stock(inputs))
         return common.finish(y, activation)
     return windows.convolution(module, lambda: stock(inputs), inputs, activation)
 

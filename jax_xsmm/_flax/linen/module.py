@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -19,6 +20,13 @@ def parameter_type(module: Any, name: str, used: bool = True) -> Any:
         return None
     stored = jax.tree.leaves(module.get_variable("params", name))
     return jnp.result_type(stored[0]) if stored else module.param_dtype
+
+
+def reason_to_change_variables(module: Any, *parameters: str) -> str | None:
+    """Variables cannot be made or changed in the trace that `accelerate`'s patterns read."""
+    if module.is_initializing() or not all(module.has_variable("params", name) for name in parameters):
+        return "it is being initialised"
+    return None if type(module).param is nn.Module.param else "its param method is custom"
 
 
 def unwrapped(method: Any) -> Stock:

@@ -6,15 +6,13 @@ import flax.linen as nn
 import jax
 
 from jax_xsmm._core.activations import Activation
-from jax_xsmm._flax.linen.module import Stock, fused_activation, unwrapped
+from jax_xsmm._flax.linen.module import Stock, fused_activation, reason_to_change_variables, unwrapped
 from jax_xsmm._flax.normalization import row_norm_layer
 
 
 def run_row_norm(module: Any, stock: Stock, x: Any, *, mask: Any = None, activation: Activation = None) -> jax.Array:
-    # Variables cannot be made in the trace that the patterns read.
     used = (name for name in ("scale", "bias") if getattr(module, f"use_{name}", False))
-    makes_variables = module.is_initializing() or not all(module.has_variable("params", name) for name in used)
-    return row_norm_layer(module, stock, x, mask, activation, "it is being initialised" if makes_variables else None)
+    return row_norm_layer(module, stock, x, mask, activation, reason_to_change_variables(module, *used))
 
 
 class LayerNorm(nn.LayerNorm):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.activations import plus_bias
-from jax_xsmm._core.arguments import Arrays, sum_type
+from jax_xsmm._core.arguments import Arrays, only, sum_type
+from jax_xsmm._core.operation import derivative
 from jax_xsmm._core.public import public_function
 from jax_xsmm._core.sharding import vary_together
 from jax_xsmm._ops.kernels.layouts import unpack
@@ -64,8 +65,9 @@ class Timeline:
     def own(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
         """The peepholes and the attention among these, in the type of sums: what is fixed, and what has steps."""
         wide = sum_type(self.layer.compute)
-        steps = {name: self.read(one[..., None]).astype(wide) for name, one in arrays.items() if "attention" in name}
-        return {name: one.astype(wide) for name, one in arrays.items() if "peepholes" in name}, steps
+        fixed, steps = (only(arrays, name, derivative(name)) for name in ("peepholes", "attention"))
+        steps = {name: self.read(one[..., None]) for name, one in steps.items()}
+        return jax.tree.map(lambda array: array.astype(wide), (fixed, steps))
 
     def scan(self, step: Callable[[Any, Arrays], Step], initial: Arrays, inputs: Any, records: bool) -> Arrays:
         """Each state at every step (`h`, and `c` if asked for) and after the last (`final_h`, `final_c`)."""

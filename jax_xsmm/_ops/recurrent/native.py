@@ -63,8 +63,7 @@ class Recurrent(Operation):
         )
 
     def work(self, operands: Specs) -> float:
-        depth = sum(kernel.shape[0] for kernel in self.kernels if kernel.name != "projection")
-        return product.product_work(math.prod(operands["x"].shape[:2]), depth, self._recurrent_shape[1])
+        return sum(product.product_work(math.prod(operands["x"].shape[:2]), *kernel.shape) for kernel in self.kernels)
 
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name

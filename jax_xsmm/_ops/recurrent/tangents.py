@@ -20,8 +20,8 @@ def _entering_states(line: Timeline, outputs: jax.Array) -> jax.Array:
     entering = jnp.concatenate([line.layer.arrays.get("initial_h", jnp.zeros(h.shape[1:], FLOAT32))[None], h])[:-1]
     if line.resets is not None:
         # In reverse, a reset acts after its own step.
-        crossed = line.as_travelled(line.as_travelled(line.resets).cumsum(0)) - (line.resets & line.layer.reverse)
-        crossed = line.by_step(crossed)
+        resets = line.as_travelled(line.resets).astype(int)
+        crossed = line.by_step(line.as_travelled(resets.cumsum(0) - resets if line.layer.reverse else resets.cumsum(0)))
         entering = jnp.where(crossed == jnp.concatenate([jnp.zeros_like(crossed[:1]), crossed[:-1]]), entering, 0)
     entering = line.by_position(entering)
     return entering if line.valid is None else jnp.where(line.valid, entering, 0)

@@ -113,8 +113,8 @@ def find_dense(node: Node, site: Site) -> Replacement | str:
 
     specs = [result.value.aval.sharding.spec]
     inputs = node.inputs + ([bias.value] if bias else [])
-    spelling = node.params["dimension_numbers"], rows.index, shape, bias and (bias.labels, bias.window), result.labels
-    key = node.name, spelling, result.value.aval, activation, compute, narrowed
+    spelling = node.params["dimension_numbers"], rows.index, bias and (bias.labels, bias.window), result.labels
+    key = node.name, spelling, *(value.aval for value in (*inputs, result.value)), activation, compute, narrowed
     return Replacement(
         inputs, [result.value], rewriter.shared(key, lambda *arrays: on_auto_axes(function, arrays, specs))
     )

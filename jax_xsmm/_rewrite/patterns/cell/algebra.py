@@ -58,9 +58,12 @@ class CellAlgebra(Algebra):
 
     def is_read_only_where(self, view: View, keep: Keep) -> bool:
         def selects(node: Node) -> bool:
-            if node.name != "select_n" or len(node.inputs) != 3 or node.inputs.count(view.value) != 1:
+            if node.inputs.count(view.value) != 1:
                 return False
-            return self._flag(view.on(node.inputs[0]), node.inputs[2] is view.value) == keep
+            if node.name == "mul":
+                return self._mask(view.on(node.inputs[node.inputs[0] is view.value]), True) == keep
+            is_choice = node.name == "select_n" and len(node.inputs) == 3
+            return is_choice and self._flag(view.on(node.inputs[0]), node.inputs[2] is view.value) == keep
 
         return view.value not in self.graph.returned and all(map(selects, self.graph.readers[view.value]))
 

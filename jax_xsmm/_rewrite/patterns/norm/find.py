@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
 from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
 from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
-from jax_xsmm._rewrite.layout import View
+from jax_xsmm._rewrite.layout import View, is_rounding
 from jax_xsmm._rewrite.patterns.activation import is_taken
 from jax_xsmm._rewrite.patterns.norm import batch, rows
 from jax_xsmm._rewrite.patterns.norm.algebra import (
@@ -40,6 +40,8 @@ def _nearest_sums(graph: Graph, root: Node) -> list[Node]:
 def _base_of_square(graph: Graph, value: Value) -> Value | None:
     if (node := graph.makers.get(value)) is None:
         return None
+    if is_rounding(node):  # A sum widens its terms.
+        return _base_of_square(graph, node.inputs[0])
     is_power = node.name == "square" or node.name == "integer_pow" and node.params["y"] == 2
     return node.inputs[0] if is_power or node.name == "mul" and node.inputs[0] is node.inputs[1] else None
 

@@ -13,6 +13,10 @@ import numpy as np
 import optax
 from tqdm import trange
 
+import jax_xsmm as jx
+
+jx.keep_memory()  # Before any array is made. Both sides of a comparison get it.
+
 PyTree = Any
 Batch = tuple[Any, Any]  # inputs and labels
 # (params, state, inputs, labels) -> (loss, next state). The state is whatever a step hands to the next one without

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/cores.h"
+#include "base/scratch.h"
 #include "kernels/backend.h"
 #include "xla/targets.h"
 
@@ -69,6 +70,9 @@ NB_MODULE(_extension, module) {
   module.def("use_isa", UseIsa);
   module.def("threads", [] { return CurrentSettings().threads.load(); });
   module.def("limit_threads", [](int limit) { CurrentSettings().threads = std::clamp(limit, 1, UsableCores()); });
+  module.def("plan_for", [](int threads) { CurrentSettings().planned_threads = std::max(threads, 0); });
+  module.def("allow_huge_pages", AllowHugePages);
+  module.def("built_with_jaxlib", [] { return JAX_XSMM_JAXLIB_VERSION; });
   module.def("last_call", [] {
     const Backend* backend = LastCall().backend;
     return nb::make_tuple(backend ? backend->set().name : "", LastCall().threads.load());

@@ -1,4 +1,4 @@
-"""Fast dense, convolutional, batch-norm and recurrent layers for JAX on CPUs."""
+"""Fast dense, convolutional, normalisation and recurrent layers for JAX on CPUs."""
 
 import pkgutil
 
@@ -10,6 +10,7 @@ from jax_xsmm._version import __version__
 # isort: split
 from jax_xsmm import _pickles, reference  # noqa: F401
 from jax_xsmm._core.machine import cpu_info, export_checks
+from jax_xsmm._core.memory import keep_memory
 from jax_xsmm._core.public import publish
 from jax_xsmm._ops.batch_norm.native import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import Statistics, merge_statistics
@@ -41,6 +42,7 @@ __all__ = [
     "export_checks",
     "group_norm",
     "gru",
+    "keep_memory",
     "layer_norm",
     "lstm",
     "max_pool",

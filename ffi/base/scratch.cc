@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <list>
 #include <mutex>
@@ -90,6 +91,8 @@ struct Stack {
 };
 thread_local Stack stack;
 
+std::atomic<bool> huge_pages_allowed = true;
+
 }  // namespace
 
 Scratch::Scratch(Index elements, Type type) : pointer_{nullptr, type}, bytes_(0) {
@@ -118,11 +121,13 @@ Scratch::~Scratch() {
   if (--own.blocks == 0) own.top = 0;
 }
 
+void AllowHugePages(bool allowed) { huge_pages_allowed = allowed; }
+
 void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   const Index address = reinterpret_cast<intptr_t>(data);
   const Index begin = RoundUp(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin < end && huge_pages_allowed) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 

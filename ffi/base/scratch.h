@@ -26,5 +26,6 @@ class Scratch {
 
 // Asks for huge pages behind a large buffer that is about to be written, which saves most of its page faults.
 void PreferHugePages(void* data, Index bytes);
+void AllowHugePages(bool allowed);
 
 }  // namespace jax_xsmm

@@ -1,11 +1,20 @@
 // The sums that become the gradients of weights and biases.
 #pragma once
 
+#include <algorithm>
+
 #include "base/scratch.h"
 #include "base/team.h"
 #include "kernels/backend.h"
 
 namespace jax_xsmm {
+
+// Into how many parts a batch may be cut that this many threads could each take a part of, when every part needs sums
+// of its own. Those stay under four times the gradient's size, or else under 1 MiB, and the parts get equal teams.
+constexpr Index PartsWithSums(Index threads, Index elements) {
+  const Index most = std::max<Index>((1 << 18) / (elements + 1), 4);
+  return threads / CeilDiv(threads, most);
+}
 
 // A gradient [rows, columns] to which several parts of the batch contribute, each into float32 sums of its own.
 class GradientSum {

@@ -68,8 +68,11 @@ using Handler = void (*)(Call&);
 
 ffi::Error Run(Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                ffi::Dictionary attributes) try {
-  const auto schedule = [&](std::function<void()> helper) { pool.Schedule(std::move(helper)); };
-  Team team(schedule, std::clamp<int64_t>(pool.num_threads(), 1, CurrentSettings().threads));
+  const int planned = CurrentSettings().planned_threads;
+  const auto schedule = [&](std::function<void()> helper) {
+    if (!planned) pool.Schedule(std::move(helper));
+  };
+  Team team(schedule, planned ? planned : std::clamp<int64_t>(pool.num_threads(), 1, CurrentSettings().threads));
   XlaCall call(operands, results, attributes, team);
   handler(call);
   LastCall().backend.store(&call.backend(), std::memory_order_relaxed);

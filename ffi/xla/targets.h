@@ -12,6 +12,8 @@ namespace jax_xsmm {
 struct Settings {
   std::atomic<const Backend*> backend{nullptr};
   std::atomic<int> threads{0};  // At most, for one call.
+  // For tests and benchmarks: if not 0, work is divided for this many threads, and the caller does it all.
+  std::atomic<int> planned_threads{0};
 };
 
 Settings& CurrentSettings();

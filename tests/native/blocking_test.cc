@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "gemm/gradient_sums.h"
 #include "harness.h"
 
 namespace jax_xsmm {
@@ -57,6 +58,14 @@ void TestBlocking(const Scope&) {
           CheckBalance({inputs, outputs, rows, 1, right, false, bytes}, tile, 64, l2_bytes);  // dkernel
         }
       }
+    }
+  }
+  for (const Index threads : {1, 2, 3, 6, 16, 64, 96, 128}) {
+    for (const Index weights : {0, 9, 1 << 12, 20000, 1 << 16, 1 << 24}) {
+      const Index parts = PartsWithSums(threads, weights);
+      Expect(parts > 0 && parts * weights <= std::max<Index>(4 * weights, 1 << 18),
+             "partial sums take too much memory");
+      Expect(threads / parts * parts >= 0.85 * threads, "the parts leave threads idle");
     }
   }
   Random random(0);

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -20,15 +21,16 @@ import jax_xsmm as jx
 assert jx.__file__.startswith(sys.prefix), jx.__file__
 rng = np.random.default_rng(0)
 x = rng.standard_normal((32, 4, 6), np.float32)
-weights = [rng.standard_normal(shape, np.float32) / 3 for shape in [(6, 32), (8, 32), (8, 1)]]
+weights = [rng.standard_normal(shape, np.float32) / 3 for shape in [(6, 32), (8, 32), (8, 1), (3, 6, 6)]]
 
 @jax.jit
 @jax.value_and_grad
 def step(weights):
-    _, (_, h) = jx.lstm(x, *weights[:2])
+    _, (_, h) = jx.lstm(x + jx.layer_norm(jx.conv(x, weights[3])) / 8, *weights[:2])
     return ((jx.dense(jx.batch_norm(h)[0], weights[2]) - x[:, -1, :1]) ** 2).mean()
 
-assert "jax_xsmm_recurrent_backward" in step.lower(weights).as_text()
+for layer in "dense", "conv", "recurrent":
+    assert f"jax_xsmm_{layer}_backward" in step.lower(weights).as_text()
 for _ in range(200):
     loss, gradients = step(weights)
     weights = [weight - 0.1 * gradient for weight, gradient in zip(weights, gradients)]
@@ -90,13 +92,25 @@ def git_url():
 @pytest.mark.parametrize("source", ["wheel", "clang_wheel", "sdist", "git_url"])
 def test_it_installs_and_trains_a_model(source, request, tmp_path):
     python = environment_with(tmp_path, request.getfixturevalue(source))
-    first, *_, last = map(float, run(python, "-c", TRAINING, cwd=tmp_path).split())
+    first, *_, last = map(float, run(python, "-c", TRAINING, cwd=tmp_path, JAX_XSMM_ALWAYS_NATIVE="1").split())
     assert last < first / 10
+
+
+def test_the_build_takes_its_own_headers_and_not_those_of_the_environment(tmp_path):
+    python = environment_with(tmp_path, "jax", "nanobind")
+    for header in tmp_path.glob("venv/lib/*/site-packages/*/include/**/*.h"):
+        header.write_text("#error This is not the build's header.\n")
+    run(python, "-m", "pip", "install", CHECKOUT, cwd=tmp_path)
+    version = run(python, "-c", "import jax_xsmm; print(jax_xsmm._extension.built_with_jaxlib())", cwd=tmp_path)
+    pins = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
+    assert any(pin.startswith(f"jaxlib=={version.strip()};") for pin in pins)
 
 
 def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(tools, wheel):
     stable = sys.version_info >= (3, 12)
-    assert ("-cp312-abi3-" if stable else "-cp311-cp311-") in wheel.name
+    assert (
+        "-cp315-abi3-" if sys.version_info >= (3, 15) else "-cp312-abi3-" if stable else "-cp311-cp311-"
+    ) in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     (extension,) = (name for name in names if name.endswith(".so"))
@@ -113,7 +127,8 @@ def test_auditwheel_finds_a_manylinux_tag(tools, wheel):
     assert re.search(r'consistent with the following platform tag: "manylinux_', report), report
 
 
-def test_cibuildwheel_plans_one_wheel_for_python_3_11_and_one_for_the_rest(tools):
-    options = "--print-build-identifiers", "--platform", "linux", "--archs", "x86_64"
+@pytest.mark.parametrize(("system", "machine", "tag"), [("linux", "x86_64", "manylinux"), ("macos", "arm64", "macosx")])
+def test_cibuildwheel_plans_one_wheel_for_python_3_11_and_one_for_the_rest(tools, system, machine, tag):
+    options = "--print-build-identifiers", "--platform", system, "--archs", machine
     planned = run(tools, "-m", "cibuildwheel", *options, cwd=CHECKOUT).split()
-    assert planned == ["cp311-manylinux_x86_64", "cp312-manylinux_x86_64"]
+    assert planned == [f"{python}-{tag}_{machine}" for python in ("cp311", "cp312")]

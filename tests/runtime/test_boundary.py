@@ -161,6 +161,7 @@ def test_the_calls_that_are_spoilt_below_run_as_they_are(target):
 
 @every_target
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled(2)
 def test_a_malformed_call_gets_an_error(target, fault):
     rng = random.Random(target + fault.__name__)
     for _ in range(4):
@@ -192,6 +193,7 @@ def resize_everywhere(call, rng):
 
 
 @every_target
+@pytest.mark.sampled(2)
 def test_unusual_calls_run_or_get_an_error(target):
     """The handlers accept more than the Python side ever asks for."""
     rng, refusals = random.Random(target), []

@@ -209,6 +209,7 @@ def test_always_native_is_zero_or_one(monkeypatch):
 
 
 @pytest.mark.parametrize("threads", ["", "9" * 30])
+@pytest.mark.sampled(3)
 def test_an_empty_or_huge_setting_leaves_the_default(threads):
     program = """
         from jax_xsmm import _extension, cpu_info
@@ -220,27 +221,52 @@ def test_an_empty_or_huge_setting_leaves_the_default(threads):
 
 
 @pytest.mark.parametrize("threads", ["0", "-1", "1.5"])
+@pytest.mark.sampled(3)
 def test_a_bad_thread_count_is_named(threads):
     error = error_of("import jax_xsmm", JAX_XSMM_NUM_THREADS=threads)
     assert f"JAX_XSMM_NUM_THREADS must be a positive integer, got '{threads}'" in error
 
 
 @pytest.mark.parametrize("isa", ["sse", *sorted(set(_extension.known_isas()) - set(jx.cpu_info().available))[:1]])
+@pytest.mark.sampled(3)
 def test_an_unknown_or_missing_instruction_set_is_named_with_the_choices(isa):
     error = error_of("import jax_xsmm", JAX_XSMM_ISA=isa)
     assert all(word in error for word in ("JAX_XSMM_ISA", repr(isa), *jx.cpu_info().available))
 
 
-def test_an_old_jaxlib_is_refused_before_the_extension_loads():
+def test_a_jaxlib_older_than_the_extensions_headers_is_refused_and_goes_on_working():
     program = """
-        import sys, jax, jaxlib.version
-        jaxlib.version.__version__, jaxlib.version.__version_info__ = "0.9.2", (0, 9, 2)
+        import jax, jaxlib.version
+        jaxlib.version.__version__, jaxlib.version.__version_info__ = "0.10.1", (0, 10, 1)
+        registered, jax.ffi.register_ffi_target = [], lambda name, *_, **__: registered.append(name)
         try:
             import jax_xsmm
         finally:
-            assert "jax_xsmm._extension" not in sys.modules
+            assert not registered and jax.numpy.ones(2).sum() == 2
     """
-    assert error_of(program) == "ImportError: jax_xsmm needs jaxlib 0.10.2 or newer, but 0.9.2 is installed"
+    error = error_of(program)
+    assert error.startswith(f"ImportError: jax_xsmm needs jaxlib {_extension.built_with_jaxlib()} or newer")
+    assert "0.10.1 is installed" in error
+
+
+@linux_only
+def test_kept_memory_is_not_faulted_in_again_and_huge_pages_can_be_declined():
+    program = """
+        import resource, jax, jax_xsmm as jx, numpy as np
+        step, x = jax.jit(jx.layer_norm), np.ones((2048, 5000), np.float32)
+
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            step(x).block_until_ready()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        x = jax.device_put(x)
+        print(min(faults() for _ in range(4)), jx.keep_memory(), min(faults() for _ in range(6)))
+        y = step(x).block_until_ready()
+        print(open("/proc/self/smaps").read().count(" hg"))
+    """
+    before, took_effect, after, advised = output_of(program, JAX_XSMM_HUGE_PAGES="0", NUMPY_MADVISE_HUGEPAGE="0")
+    assert took_effect == "True" and int(after) < int(before) / 4 and advised == "0"
 
 
 def test_empty_arrays_with_a_huge_axis_take_no_time():

@@ -176,7 +176,8 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
   const Patches patches(backend, sweep, phase);
   const Index begin = phase.pixels() * part / parts, end = phase.pixels() * (part + 1) / parts;
   if (begin == end || patches.depth() == 0) return;
-  const Index block = EvenPiece(end - begin, team.size() > 1 ? 512 : std::min<Index>(patches.BlockPixels(128), 256));
+  const Index block = EvenPiece(
+      end - begin, team.size() > 1 ? std::max(512, 128 * team.size()) : std::min<Index>(patches.BlockPixels(128), 256));
   const Index channels = sweep.groups * sweep.outputs, stride = patches.Stride(patches.depth());
   const Index dz_stride = patches.Stride(sweep.outputs);
   const Scratch rows(!patches.IsInPlace() * block * stride, patches.type()),
@@ -215,7 +216,8 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
 void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
   const Index rows = sweep.geometry.places() * sweep.inputs, columns = sweep.groups * sweep.outputs;
   const bool small = rows * columns * kWordBytes <= L2Bytes();
-  const Index parts = small ? std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()) : 1;
+  const Index parts =
+      small ? PartsWithSums(std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()), rows * columns) : 1;
   const GradientSum total(dkernel, rows, columns, parts);
   const WindowPhases phases(sweep.geometry);
   team.Split(parts, [&](Index part, Team& share) {

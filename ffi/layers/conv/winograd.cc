@@ -165,7 +165,7 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
   const Tiles tiles(sweep.geometry);
   const Index size = sweep.inputs * sweep.outputs, point_stride = PaddedStride(size);
   const bool small = kPoints * size * kWordBytes <= 2 * L2Bytes();
-  const Index parts = small ? std::clamp<Index>(tiles.count() / 16, 1, team.size()) : 1;
+  const Index parts = small ? PartsWithSums(std::clamp<Index>(tiles.count() / 16, 1, team.size()), kPoints * size) : 1;
   const Scratch all_sums(parts * kPoints * point_stride);
   const GradientSum total(dkernel, 9 * sweep.inputs, sweep.outputs, parts);
   team.Split(parts, [&](Index part, Team& share) {

@@ -37,9 +37,11 @@ class Backward {
         dense_(dense),
         gradients_(gradients),
         small_(dense.inputs * dense.outputs * kWordBytes <= L2Bytes() / 3),
-        parts_(small_ ? std::clamp<Index>(dense.rows / 64, 1, team.size()) : 1),
+        parts_(small_ ? PartsWithSums(std::clamp<Index>(dense.rows / 64, 1, team.size()),
+                                      gradients.dkernel ? dense.inputs * dense.outputs : 0)
+                      : 1),
         part_rows_(CeilDiv(dense.rows, parts_)),
-        chunk_rows_(EvenPiece(part_rows_, ChunkLimit())),
+        chunk_rows_(EvenPiece(part_rows_, ChunkLimit() * (small_ ? team.size() / parts_ : 1))),
         transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
         dkernel_(gradients.dkernel, gradients.transposes_dkernel ? dense.outputs : dense.inputs,
                  gradients.transposes_dkernel ? dense.inputs : dense.outputs, parts_, chunk_rows_ == dense.rows),

@@ -19,7 +19,7 @@ class Backward {
         gradients_(gradients),
         width_(layer.cell.gates * layer.hidden),
         phases_(layer.cell.phases),
-        batch_(backend, layer, team.size()),
+        batch_(backend, layer, team.size(), (layer.HasKernel() * layer.inputs + layer.h_size()) * width_),
         kernel_(backend, team, layer.kernel.Transposed(),
                 {width_, gradients.dx && layer.HasKernel() ? layer.inputs : 0},
                 Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
@@ -60,7 +60,7 @@ class Backward {
   // The product that ends a phase needs every unit's gradient, so it waits until threads next divide the units.
   struct Pending {
     const Phase* phase = nullptr;
-    Index step = 0, place = 0, rows = 0;
+    Index step = 0, place = 0, first = 0, rows = 0;  // `place` is that of the row `first`.
   };
 
   Weights TransposedWeights(Team& team, Index phase) const {
@@ -103,7 +103,10 @@ class Backward {
     const std::vector<Index> boundaries = sequences.ChunkBoundaries();
     for (size_t i = boundaries.size() - 1; i > 0; --i) {
       const Sequences::Chunk chunk = sequences.ChunkOf(boundaries[i - 1], boundaries[i]);
-      StepBack(part.team, sequences, chunk, buffers);
+      const Index running = chunk.Running(0), lanes = std::min(batch_.lanes(), running);
+      part.team.Split(lanes, [&](Index lane, Team& share) {
+        StepBack(share, sequences, chunk, running * lane / lanes, running * (lane + 1) / lanes, buffers);
+      });
       AddWeightGradients(part, sequences, chunk, buffers);
       if (gradients_.dx) WriteInputGradient(part.team, sequences, chunk, buffers);
       if (gradients_.dattention) WriteAttentionGradient(part.team, sequences, chunk, buffers);
@@ -117,17 +120,22 @@ class Backward {
     sequences.ZeroPadding(gradients_.dattention, 1);
   }
 
-  // For a range of h's units. Under a projection, c's do not go with them.
+  // For a range of h's units. Under a projection c has others, but no thread is using it, so the first takes it whole.
   void Cut(Index row, Index unit, Index units, const Buffers& buffers) const {
     Zero(buffers.dh, row, unit, units);
-    Zero(buffers.dc, row, layer_.projected ? 0 : unit, !layer_.projected ? units : unit == 0 ? layer_.hidden : 0);
+    if (!layer_.projected) Zero(buffers.dc, row, unit, units);
+    if (layer_.projected && unit == 0) Zero(buffers.dc, row, 0, layer_.hidden);
   }
 
-  void StepBack(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, const Buffers& buffers) const {
+  void StepBack(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Index first, Index end,
+                Buffers buffers) const {
+    for (Matrix* state : {&buffers.dh, &buffers.dc, &buffers.d_gated_h}) *state = state->From(first, 0);
     Pending pending;
     for (Index offset = chunk.steps() - 1; offset >= 0; --offset) {
+      const Index rows = std::min(end, chunk.Running(offset)) - first;
+      if (rows <= 0) continue;
       for (Index phase = phases_.size - 1; phase >= 0; --phase) {
-        const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset], chunk.Running(offset)};
+        const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset] + first, first, rows};
         ForEachUnitRange(team, layer_, next.rows, layer_.h_size(), [&](Index unit, Index units) {
           if (pending.phase) Propagate(sequences, pending, unit, units, buffers);
           layer_.projected ? AddIncoming(sequences, next, unit, units, buffers)
@@ -147,8 +155,8 @@ class Backward {
     const Matrix total = buffers.dprojected.From(at.place, unit), carried = buffers.dh.From(0, unit);
     if (!gradients_.dh) return backend_.convert(carried, total, at.rows, units);
     for (Index row = 0; row < at.rows; ++row) {
-      backend_.convert({gradients_.dh + sequences.Position(row, at.step) * layer_.projected + unit}, total.From(row, 0),
-                       1, units);
+      backend_.convert({gradients_.dh + sequences.Position(at.first + row, at.step) * layer_.projected + unit},
+                       total.From(row, 0), 1, units);
     }
     backend_.combine(BinaryOp::kAdd, total, 1, carried, 1, at.rows, units);
   }
@@ -173,11 +181,11 @@ class Backward {
       const auto own = [&](const Matrix& buffer, Index first) {
         return buffer.From(first + row, unit).origin.as<float>();
       };
-      const Index position = sequences.Position(row, at.step), output = position * layer_.hidden + unit;
+      const Index position = sequences.Position(at.first + row, at.step), output = position * layer_.hidden + unit;
       at.phase->gradient({.units = units,
                           .hidden = layer_.hidden,
                           .activation = layer_.activation,
-                          .record = sequences.Record(row, at.step) + unit,
+                          .record = sequences.Record(at.first + row, at.step) + unit,
                           .peepholes = layer_.peepholes ? layer_.peepholes + unit : nullptr,
                           .attention = layer_.attention ? layer_.attention[position] : 0,
                           .dh_output = layer_.projected ? Pointer{} : gradients_.dh + output,
@@ -203,9 +211,9 @@ class Backward {
               .b = recurrent_kernels_[at.phase - phases_.begin()].From(0, unit),
               .out = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
               .start = at.phase->start,
-              .needed_next = sequences.Records(at.step - 1, units)});
+              .needed_next = sequences.Records(batch_.lanes() == 1 && units == layer_.h_size() ? at.step - 1 : -1)});
     for (Index row = 0; row < at.rows && ends_step && layer_.resets; ++row) {
-      if (sequences.IsCut(row, at.step)) Cut(row, unit, units, buffers);
+      if (sequences.IsCut(at.first + row, at.step)) Cut(row, unit, units, buffers);
     }
   }
 

@@ -129,7 +129,7 @@ class Forward {
       ForEachUnitRange(team, layer_, rows, hidden, [&](Index unit, Index units) {
         Team alone;
         Product(alone, in, rows, layer_.h_size(), recurrent_kernel_, phase.first_gate, phase.gates, unit, units,
-                buffers.b, sequences.Records(step, units));
+                buffers.b, sequences.Records(units == hidden ? step : -1));
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index position = sequences.Position(row, step), output = position * hidden + unit;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "gemm/blocking.h"
+#include "gemm/gradient_sums.h"
 #include "gemm/weights.h"
 
 namespace jax_xsmm {
@@ -25,10 +26,10 @@ Index ChunkRows(const Recurrent& layer) {
 
 }  // namespace
 
-Sequences::Sequences(const Recurrent& layer, std::vector<Row> rows)
+Sequences::Sequences(const Recurrent& layer, std::vector<Row> rows, Index lanes)
     : layer_(layer),
       rows_(std::move(rows)),
-      capacity_(std::min(count() * rows_[0].length, std::max(ChunkRows(layer), count()))) {
+      capacity_(std::min(count() * rows_[0].length, std::max(ChunkRows(layer) * lanes, count()))) {
   if (layer.mask) ListTakenSteps();
 }
 
@@ -83,9 +84,10 @@ void Sequences::ForEach(Team& team, const Chunk& chunk, FunctionRef<void(Index, 
   }
 }
 
-std::span<const char> Sequences::Records(Index step, Index units) const {
-  if (!layer_.record || layer_.IsRagged() || units < layer_.hidden || step < 0) return {};
-  return {reinterpret_cast<const char*>(Record(0, step)), size_t(count() * layer_.cell.slots * units * kWordBytes)};
+std::span<const char> Sequences::Records(Index step) const {
+  if (!layer_.record || layer_.IsRagged() || step < 0) return {};
+  return {reinterpret_cast<const char*>(Record(0, step)),
+          size_t(count() * layer_.cell.slots * layer_.hidden * kWordBytes)};
 }
 
 void Sequences::ZeroPadding(Pointer sequence, Index width) const {
@@ -118,7 +120,8 @@ void Sequences::StoreState(Matrix from, Index row, float* to, Index size) const 
   if (to) std::copy_n(from.Row(row).as<float>(), size, to + rows_[row].index * size);
 }
 
-Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : layer_(layer), rows_(layer.rows) {
+Batch::Batch(const Backend& backend, const Recurrent& layer, int threads, Index summed_weights)
+    : layer_(layer), rows_(layer.rows) {
   for (Index row = 0; row < layer.rows; ++row) {
     const Index span = layer.lengths ? std::clamp<Index>(layer.lengths[row], 0, layer.steps) : layer.steps;
     rows_[row] = {row, span, span};
@@ -129,20 +132,23 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads) : laye
 
   const Index element_bytes = layer.compute == Type::kBf16 && backend.Find(DotKind::kBf16) ? 2 : 4;
   const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
-  parts_ = std::clamp<Index>(threads / caches, 1, std::max<Index>(layer.rows / 2, 1));
-  format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, parts_));
+  // Each pass over the weights should serve a tile's rows, unless that would leave even a few threads idle.
+  const Index worthwhile = std::max<Index>({layer.rows / 8, std::min<Index>(layer.rows / 2, 4), 1});
+  const Index all_lanes = std::clamp<Index>(threads / caches, 1, worthwhile);
+  parts_ = PartsWithSums(all_lanes, summed_weights), lanes_ = all_lanes / parts_;
+  format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, all_lanes));
 }
 
 // Sorted rows are dealt out in turn, so that each part gets its share of the long ones. Others stay with their
 // neighbours.
 void Batch::ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const {
-  const Index count = CeilDiv(layer_.rows - part, parts_), together = EvenPiece(count, kRowsTogether);
+  const Index count = CeilDiv(layer_.rows - part, parts_), together = EvenPiece(count, kRowsTogether * lanes_);
   const Index start = layer_.IsRagged() ? part : layer_.rows / parts_ * part + std::min(part, layer_.rows % parts_);
   for (Index first = 0; first < count; first += together) {
     std::vector<Sequences::Row> rows(std::min(together, count - first));
     for (size_t row = 0; row < rows.size(); ++row)
       rows[row] = rows_[start + (first + row) * (layer_.IsRagged() ? parts_ : 1)];
-    body(Sequences(layer_, std::move(rows)));
+    body(Sequences(layer_, std::move(rows), lanes_));
   }
 }
 

@@ -27,7 +27,7 @@ class Sequences {
     Index Running(Index step) const { return starts[step + 1] - starts[step]; }
   };
 
-  Sequences(const Recurrent& layer, std::vector<Row> rows);
+  Sequences(const Recurrent& layer, std::vector<Row> rows, Index lanes);
 
   Index count() const { return rows_.size(); }
   const Row& operator[](Index row) const { return rows_[row]; }
@@ -45,8 +45,8 @@ class Sequences {
     const Index size = layer_.cell.slots * layer_.hidden;
     return layer_.record + (step * layer_.rows + rows_[row].index) * size;
   }
-  // The records of a step, to be fetched in advance; empty unless this many units of these rows are one range.
-  std::span<const char> Records(Index step, Index units) const;
+  // The records of a step, to be fetched in advance; empty unless those of these rows are one range.
+  std::span<const char> Records(Index step) const;
   // Whether the state is zeroed before this step. In reverse, a reset acts after its own.
   bool IsCut(Index row, Index step) const {
     if (!layer_.resets) return false;
@@ -82,11 +82,13 @@ class Sequences {
 
 // The division of a batch among threads. Rows are independent, so parts of the batch never wait for each other. Threads
 // share a part, and meet after every step, only when rows are few or one core's cache cannot hold the weights.
+// A part that sums weight gradients is costly, so it may have several lanes of rows, which meet once for each chunk.
 class Batch {
  public:
-  Batch(const Backend& backend, const Recurrent& layer, int threads);
+  Batch(const Backend& backend, const Recurrent& layer, int threads, Index summed_weights = 0);
 
   Index parts() const { return parts_; }
+  Index lanes() const { return lanes_; }
   // The format to pack weights in, for the rows that will meet them.
   Format format() const { return format_; }
   void ForEachSequences(Index part, FunctionRef<void(const Sequences&)> body) const;
@@ -94,7 +96,7 @@ class Batch {
  private:
   const Recurrent& layer_;
   std::vector<Sequences::Row> rows_;
-  Index parts_;
+  Index parts_, lanes_;
   Format format_;
 };
 

@@ -1,8 +1,11 @@
+import collections
 import gc
 import importlib.metadata
 import os
+import re
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 # Compiling takes far longer than running. XLA's own passes, whose results some tests inspect, are left on.
@@ -43,6 +46,21 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(directory))
     jax.config.update("jax_compilation_cache_dir", os.environ["TESTS_COMPILATION_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests start at different cases, so that between them they reach every one. A case keeps all its backends."""
+    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and hasattr(item, "callspec"):
+            case = re.sub(rf"\b{item.callspec.params.get('backend', '$^')}\b", "", item.callspec.id)
+            tests[f"{item.path.name} {item.originalname}", *marker.args][case].append(item)
+    for (name, step), cases in tests.items():
+        first = zlib.crc32(name.encode()) % min(step, len(cases))
+        for index, case in enumerate(cases.values()):
+            for item in case if index % step != first else ():
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -19,6 +19,7 @@ def test_the_right_answers_agree_with_finite_differences(case):
     assert_close((case.jacobian @ case.direction, case.hessian @ case.direction), (pushed, bent), 1e-7)
 
 
+@pytest.mark.sampled(3)
 def test_eager(case):
     results = case.native(*case.operands)
     assert_close(results, case.reference(*case.operands), TOLERANCE)
@@ -36,6 +37,7 @@ def test_jvp_and_linearize(case):
     case.assert_close(run_native(forward_modes, case.point, case.direction), expected)
 
 
+@pytest.mark.sampled(3)
 def test_jacobians(case):
     actual = run_native(lambda at: (jax.jacfwd(case.function)(at), jax.jacrev(case.function)(at)), case.point)
     case.assert_close(actual, (case.jacobian, case.jacobian))
@@ -45,11 +47,13 @@ def test_hessian(case):
     case.assert_close(run_native(jax.hessian(case.loss), case.point), case.hessian)
 
 
+@pytest.mark.sampled(3)
 def test_grad_of_grad(case):
     actual = run_native(jax.grad(lambda point: jax.grad(case.loss)(point) @ case.direction), case.point)
     case.assert_close(actual, case.hessian @ case.direction)
 
 
+@pytest.mark.sampled(3)
 def test_checkpoint(case):
     actual = run_native(jax.value_and_grad(jax.checkpoint(case.loss)), case.point)
     assert_close(actual[0], np.sin(case.value).sum(), TOLERANCE)

@@ -12,6 +12,7 @@ from jax import P
 from jax.sharding import AxisType
 from support import assert_close, on_mesh, run_native
 
+pytestmark = pytest.mark.sampled(3)
 TOLERANCE = 2e-5
 case = fixture_over(OPERATIONS)
 

@@ -437,6 +437,7 @@ import sys
 import jax, numpy as np
 import jax_xsmm as jx
 
+pytestmark = pytest.mark.sampled(2)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

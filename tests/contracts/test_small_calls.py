@@ -12,7 +12,7 @@ from support import assert_close, buffers, normal, run_native, targets, wide
 import jax_xsmm as jx
 from jax_xsmm._core.machine import always_native
 
-pytestmark = pytest.mark.usefixtures("by_size")
+pytestmark = [pytest.mark.usefixtures("by_size"), pytest.mark.sampled(3)]
 case = fixture_over(OPERATIONS + VARIANTS)
 MANY = 8192  # So many of any listed call are large.
 

@@ -10,6 +10,7 @@ from support import assert_close, run_native, targets, wide
 
 import jax_xsmm as jx
 
+pytestmark = pytest.mark.sampled(3)
 case = fixture_over(OPERATIONS)
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import jax_xsmm as jx
+from jax_xsmm import linen, nnx
+
 ROOT = Path(__file__).parents[2]
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -31,6 +34,11 @@ def test_blocks_are_found():
     markdown = "```sh\nmake\n```\n```python\na = 1\n```\n- In a list:\n  ```python\n  b = 2\n  ```\n"
     assert python_blocks(markdown) == ["\n" * 4 + "a = 1\n", "\n" * 8 + "b = 2\n"]
     assert "docs/recurrent.md" in PAGES
+
+
+def test_the_reference_has_every_public_name():
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs" / "reference.md").read_text()))))
+    assert {*jx.__all__, *linen.__all__, *nnx.__all__} <= words
 
 
 @pytest.mark.parametrize("page", PAGES)

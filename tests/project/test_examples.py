@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.sampled(4)
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TIMEOUT_SECONDS = 180
 SMALL = ["--steps=40", "--hidden=32", "--batch-size=32"]

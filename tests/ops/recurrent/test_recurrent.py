@@ -135,6 +135,7 @@ def test_optional_arguments(backend, case):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_sizes(backend, case):
     check(case)
 

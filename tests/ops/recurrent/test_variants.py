@@ -61,6 +61,7 @@ def test_threads_that_share_the_units(backend, case):
 @pytest.mark.no_kernel
 @variants
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled(3)
 def test_the_reference(variant, reverse):
     case = Case(**variant, **RAGGED, reverse=reverse)
     arguments, expected = solved(case)

@@ -107,6 +107,7 @@ def test_random_group_norms(backend, data):
         ("group_norm", (35, 120, 36), "bfloat16", {"groups": 36}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_long_rows_and_many(backend, name, shape, dtype, options):
     given = ["scale", "bias", "residual"][: 3 if name == "group_norm" else 2]
     check(name, operands(shape, shape[-1:], dtype, given), **options)

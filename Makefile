@@ -6,6 +6,13 @@ BIN := $(VENV)/bin
 TORCH_PYTHON ?= $(BIN)/python
 INSTALL ?= $(BIN)/pip install --no-compile
 EXTRAS ?= test,lint
+# What `make bench` runs, and a regular expression for the names of its cases.
+WORK ?= programs layers hard_uses properties
+ONLY ?=
+BENCH_programs = benchmarks.programs
+BENCH_layers = benchmarks --torch-python $(TORCH_PYTHON)
+BENCH_hard_uses = benchmarks.hard_uses
+BENCH_properties = benchmarks.properties
 # Kept between builds, and shared by environments, so that the kernels are compiled once.
 BUILD := build/extension
 PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
@@ -21,6 +28,7 @@ CPP_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h')
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
 	$(BIN)/python examples/train_lstm.py
+	$(BIN)/python examples/train_resnet.py
 
 test: $(VENV)/installed
 	$(PYTEST) --native-build=$(BUILD)
@@ -42,10 +50,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch' 2>/dev/null || $(TORCH_PYTHON) -m pip install torch==2.13.0
-	$(BIN)/python -m benchmarks --torch-python $(TORCH_PYTHON)
-	$(BIN)/python -m benchmarks.properties
-	$(BIN)/python -m benchmarks.hard_uses
-	$(BIN)/python -m benchmarks.programs
+	$(foreach work,$(WORK),$(BIN)/python -m $(BENCH_$(work)) --only '$(ONLY)' &&) true
 
 clean:
 	rm -rf $(VENV) build

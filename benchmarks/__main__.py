@@ -1,4 +1,4 @@
-"""Races jax_xsmm against stock Flax, a hoisted scan and PyTorch, and writes a table and a chart."""
+"""Races jax_xsmm against stock Flax, a hoisted scan and PyTorch, and writes the figures."""
 
 import argparse
 import contextlib
@@ -10,9 +10,9 @@ import sys
 from benchmarks import report
 from benchmarks.cases import GATES, Case, listed_cases, swept_cases
 from benchmarks.ceiling import Ceiling
-from benchmarks.chart import draw_chart
 from benchmarks.options import make_parser, positive
 from benchmarks.race import FLAX, OURS, race
+from benchmarks.results import save
 from benchmarks.worker import ContenderError, Worker
 
 
@@ -75,10 +75,14 @@ def _run(cases: list[Case], workers: dict[str, Worker], options: argparse.Namesp
         for name, failure in result.failures.items():
             print(f"  {name} {failure}", flush=True)
 
-    page, chart = options.output / "results.md", options.output / "ratios.png"
-    page.write_text(report.page(results, contenders, ceiling, setup | ceiling.describe()))
-    draw_chart(results, "jax_xsmm on {cores} cores of {CPU}, {backend}".format_map(setup), chart)
-    print(report.setup_list(ceiling.describe()), report.summary(results), f"Wrote {page} and {chart}", sep="\n\n")
+    page = options.output / "layers.md"
+    page.write_text(report.page(results, setup | ceiling.describe()))
+    rows = [
+        dict(zip(report.header(contenders), report.row(one, contenders, ceiling)), work=one.case.work)
+        for one in results
+    ]
+    table = save(options.output, rows)
+    print(report.setup_list(ceiling.describe()), report.summary(results), f"Wrote {page} and {table}", sep="\n\n")
     return int(any(result.failures for result in results))
 
 

@@ -70,6 +70,10 @@ class Case:
         return 1 if self.variant == "channels_first" else len(self.shape) - 1
 
     @property
+    def h_size(self) -> int:
+        return self.shape[-1] // (4 if self.variant == "projected" else 1)
+
+    @property
     def window(self) -> Window:
         *image, outputs, size, step = self.shape
         steps = {"dilated": (1, step, 1), "transposed": (1, 1, step)}.get(self.variant, (step, 1, 1))
@@ -123,6 +127,7 @@ LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
         (25, 32, 512, 512),
         (25, 64, 1024, 1024),
     ],
+    ("lstm", "projected"): [(100, 16, 80, 256), (50, 32, 128, 512)],  # To a quarter of H.
     ("gru", ""): [(128, 1, 128, 128), (32, 64, 32, 128), (50, 64, 256, 256)],
     ("rnn", ""): [(100, 32, 128, 128), (50, 32, 512, 512)],
     # B, M, K, N

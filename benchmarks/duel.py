@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks import report
+from benchmarks.chart import draw_chart
 from benchmarks.race import relative_error
+from benchmarks.results import save
 from benchmarks.worker import ContenderError, Worker
 
 
@@ -33,14 +35,17 @@ def _seconds(duel: Duel, workers: Sequence[Worker], rounds: int) -> list[float]:
     return [min(times) for times in zip(*turns)]
 
 
-def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float], options: argparse.Namespace) -> int:
+def run_duels(
+    contender: str, duels: Iterable[Duel], targets: Mapping[str, float], options: argparse.Namespace, title: str = ""
+) -> int:
+    """With a title, it draws a chart too."""
     chosen = [duel for duel in duels if options.only.search(f"{duel.name}/{duel.challenger}")]
     if options.list or not chosen:
         print("\n".join(f"{duel.name}/{duel.challenger}" for duel in chosen) or "no name matches; --list prints them")
         return int(not chosen)
-    head = ["case", "form", "ms", "baseline ms", "twin ms", "ratio"]
+    head = ["work", "case", "ours ms", "flax ms", "torch ms", "ratio"]
     rows: list[list[str]] = []
-    ratios: dict[str, list[float]] = {}
+    ratios: dict[str, dict[str, float]] = {}
     with Worker(contender) as challenger, Worker(contender) as baseline:
         setup = report.setup_list(report.describe_machine() | challenger.ask("describe"))
         print(setup, report.table(head, []), sep="\n\n", flush=True)
@@ -49,11 +54,11 @@ def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float
                 with contextlib.ExitStack() as stack:
                     twins = [stack.enter_context(Worker(duel.twin))] if duel.twin else []
                     ours, *peers = _seconds(duel, (challenger, baseline, *twins), options.rounds)
-                ratios.setdefault(duel.group, []).append(ratio := min(peers) / ours)
+                ratios.setdefault(duel.group, {})[duel.name] = ratio = min(peers) / ours
                 cells = [*map(report.milliseconds, [ours, *peers, None][:3]), f"{ratio:.2f}"]
             except ContenderError as error:
                 cells = [str(error), "-", "-", "FAILED"]
-            rows.append([duel.name, duel.challenger, *cells])
+            rows.append([duel.group, f"{duel.name}/{duel.challenger}", *cells])
             print(report.table_row(rows[-1]), flush=True)
 
     means = report.table(
@@ -62,15 +67,18 @@ def run_duels(contender: str, duels: Iterable[Duel], targets: Mapping[str, float
             [
                 group,
                 str(len(own)),
-                f"{statistics.geometric_mean(own):.2f}",
+                f"{statistics.geometric_mean(own.values()):.2f}",
                 str(targets.get(group, "-")),
-                f"{min(own):.2f}",
+                f"{min(own.values()):.2f}",
             ]
             for group, own in ratios.items()
         ),
     )
     options.output.mkdir(parents=True, exist_ok=True)
     page = options.output / f"{contender}.md"
-    page.write_text("\n\n".join([setup, means, report.table(head, rows)]) + "\n")
-    print(f"\n{means}\n\nWrote {page}")
+    page.write_text("\n\n".join([setup, means]) + "\n")
+    table = save(options.output, (dict(zip(head, row)) for row in rows))
+    if title and ratios:
+        draw_chart(ratios, title, page.with_suffix(".png"))
+    print(f"\n{means}\n\nWrote {page} and {table}")
     return int(any(row[-1] == "FAILED" for row in rows))

@@ -12,7 +12,7 @@ EPSILON = 1e-5
 VOCABULARY = 96
 # Norms keep these in float32 whatever the type of the data, as mixed-precision training does.
 PER_CHANNEL = ("scale", "offset", "mean", "var")
-NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths")
+NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths", "mask")
 
 
 def make_inputs(case: Case) -> Arrays:
@@ -113,14 +113,16 @@ def _row_norm(case: Case, draw: _Draw) -> Arrays:
 def _recurrent(case: Case, draw: _Draw) -> Arrays:
     """Time-major, so that no peer pays for a transpose."""
     steps, rows, features, hidden = case.shape
-    width = GATES[case.kind] * hidden
+    width, size = GATES[case.kind] * hidden, case.h_size
     inputs = {
         "x": draw.normal((steps, rows, features)),
         "kernel": draw.kernel(features, width),
-        "recurrent_kernel": draw.kernel(hidden, width),
+        "recurrent_kernel": draw.kernel(size, width),
         "bias": draw.normal((width,), 0.1),
-        "cotangent": draw.normal((steps, rows, hidden)),
+        "cotangent": draw.normal((steps, rows, size)),
     }
+    if case.variant == "projected":
+        inputs["projection"] = draw.kernel(hidden, size)
     if case.kind == "gru":
         inputs["recurrent_bias"] = draw.normal((width,), 0.1)
         inputs["recurrent_bias"][: 2 * hidden] = 0  # Flax has one for the candidate only.

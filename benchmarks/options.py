@@ -1,4 +1,4 @@
-"""The options that both entry points take."""
+"""The options that all entry points take."""
 
 import argparse
 import re

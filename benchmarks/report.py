@@ -10,8 +10,8 @@ from benchmarks.ceiling import Ceiling, core_count
 from benchmarks.race import FLAX, OURS, Result
 
 TARGETS = {
-    "dense": 1.3,
-    "batch_norm": 1.3,
+    "dense": 1.5,
+    "batch_norm": 1.6,
     "layer_norm": 1.5,
     "rms_norm": 1.5,
     "group_norm": 1.5,
@@ -19,9 +19,10 @@ TARGETS = {
     "conv_3x3": 1.5,
     "max_pool": 2.0,
     "avg_pool": 2.0,
-    "lstm": 1.5,
-    "gru": 2.5,
-    "rnn": 1.8,
+    "lstm": 1.8,
+    "lstm_projected": 2.0,
+    "gru": 3.0,
+    "rnn": 2.5,
     "train_mlp": 1.3,
     "train_lstm": 2.0,
     "train_gru": 2.0,
@@ -89,9 +90,8 @@ def summary(results: Sequence[Result]) -> str:
     return "\n\n".join(sections)
 
 
-def page(results: Sequence[Result], contenders: Sequence[str], ceiling: Ceiling, setup: dict[str, str]) -> str:
-    cases = table(header(contenders), (row(result, contenders, ceiling) for result in results))
-    return "\n\n".join(["# Benchmarks", setup_list(setup), LEGEND, summary(results), "## Cases", cases]) + "\n"
+def page(results: Sequence[Result], setup: dict[str, str]) -> str:
+    return "\n\n".join(["# Benchmarks", setup_list(setup), LEGEND, summary(results)]) + "\n"
 
 
 def _means(results: Sequence[Result]) -> str:

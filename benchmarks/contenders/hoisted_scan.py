@@ -33,16 +33,18 @@ def _scan(
     recurrent_kernel: jax.Array,
     bias: jax.Array,
     recurrent_bias: jax.Array | None = None,
+    projection: jax.Array | None = None,
 ) -> jax.Array:
     cell = {"lstm": _lstm, "gru": _gru, "rnn": _rnn}[kind]
 
     def step(state: State, from_input: jax.Array) -> tuple[State, jax.Array]:
         from_state = state[-1] @ recurrent_kernel
         state = cell(state, from_input, from_state if recurrent_bias is None else from_state + recurrent_bias)
+        state = state if projection is None else (state[0], state[1] @ projection)
         return state, state[-1]
 
     zeros = jnp.zeros((x.shape[1], recurrent_kernel.shape[0]), x.dtype)
-    initial_state: State = (zeros, zeros) if kind == "lstm" else (zeros,)
+    initial_state: State = (jnp.zeros((x.shape[1], len(bias) // 4), x.dtype), zeros) if kind == "lstm" else (zeros,)
     return jax.lax.scan(step, initial_state, x @ kernel + bias)[1]
 
 

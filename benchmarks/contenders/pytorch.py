@@ -17,6 +17,7 @@ RECURRENT_MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "rnn": torch.nn
 RECURRENT_PARAMETERS = {
     "kernel": "weight_ih_l0",
     "recurrent_kernel": "weight_hh_l0",
+    "projection": "weight_hr_l0",
     "bias": "bias_ih_l0",
     "recurrent_bias": "bias_hh_l0",
 }
@@ -64,7 +65,7 @@ def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
         return own_kernel(tensor, case.variant == "transposed")
     if case.kind == "conv" or case.kind in POOLS:
         return tensor.movedim(-1, 1) if tensor.ndim > 1 else tensor
-    if name.endswith("kernel"):
+    if name.endswith(("kernel", "projection")):
         return tensor.T.contiguous()
     return tensor.movedim(case.channel_axis, 1) if case.kind.endswith("_norm") and tensor.ndim > 1 else tensor
 
@@ -76,7 +77,7 @@ def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
         return np.flip(array, space).transpose(*space, 0, 1) if transposed else array.transpose(*space, 1, 0)
     if case.kind == "conv" or case.kind in POOLS:
         return np.moveaxis(array, 1, -1) if array.ndim > 1 else array
-    if name.endswith("kernel"):
+    if name.endswith(("kernel", "projection")):
         return array.T
     return np.moveaxis(array, 1, case.channel_axis) if case.kind.endswith("_norm") and array.ndim > 1 else array
 
@@ -124,7 +125,8 @@ def _row_norm(case: Case, tensors: Tensors) -> Forward:
 
 def _recurrent(case: Case, tensors: Tensors) -> Forward:
     *_, features, hidden = case.shape
-    module = RECURRENT_MODULES[case.kind](features, hidden, dtype=tensors["x"].dtype)
+    options = {"proj_size": case.h_size} if case.variant == "projected" else {}
+    module = RECURRENT_MODULES[case.kind](features, hidden, dtype=tensors["x"].dtype, **options)
     module.bias_hh_l0.requires_grad_(False).zero_()  # Only the GRU has a second bias of its own.
     for name, attribute in RECURRENT_PARAMETERS.items():
         if name in tensors:

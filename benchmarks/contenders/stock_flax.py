@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case
+from benchmarks.contenders import hoisted_scan
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
 from benchmarks.jax_program import Tree, jit_program, to_device
 from benchmarks.program import Program
@@ -39,6 +40,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
     if case.kind == "brgemm":
         a, b = join_blocks(**inputs)
         return jit_program(_integer_product, to_device(case, {"a": a, "b": b}), case.mode)
+    if case.variant == "projected":  # Flax has no such cell.
+        return hoisted_scan.prepare(case, inputs)
     arrays = to_device(case, inputs)
     if case.kind in GATES:
         return recurrent_program(case, arrays, nn.RNN)

@@ -28,7 +28,7 @@ def main() -> int:
     duels += [
         Duel(name, "linen.accelerate", "linen", "original", TRAINING_TOLERANCES["float32"]) for name in in_own_scan
     ]
-    return run_duels("programs", duels, TARGETS, options)
+    return run_duels("programs", duels, TARGETS, options, "Training steps of unedited programs, with jx.accelerate")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from benchmarks.properties.comparison import Comparison
 from benchmarks.properties.crowding import busy_cores, many_callers, one_core
 from benchmarks.properties.layouts import kernel_layouts, uncached_case
 from benchmarks.properties.modules import module_overhead
-from benchmarks.properties.scaling import growth, two_threads
-from benchmarks.properties.sequences import denormals, half_padded, single_steps
+from benchmarks.properties.scaling import growth, many_threads, two_threads
+from benchmarks.properties.sequences import denormals, half_padded, single_steps, variants
 
 Claim = Callable[[Case, int], Iterator[Comparison]]
 
@@ -40,12 +40,24 @@ CROWDED = [
 
 CLAIMS: dict[Claim, list[Case]] = {
     half_padded: _every_cell((100, 32, 128, 128)),
+    variants: [
+        case for kind in ("lstm", "gru") for hidden in (64, 256) for case in _both_types(kind, (50, 32, 128, hidden))
+    ],
     single_steps: _every_cell((100, 1, 128, 128), "forward") + _every_cell((100, 16, 128, 128), "forward"),
     growth: [Case("lstm", (1000, 16, 64, 64)), Case("gru", (1000, 16, 64, 64)), Case("dense", (8192, 512, 512))],
     two_threads: [
         Case("dense", (1344, 1024, 1024)),
         Case("batch_norm", (32, 56, 56, 64)),
         Case("lstm", (25, 32, 512, 512)),
+        Case("gru", (50, 64, 256, 256)),
+    ],
+    many_threads: [
+        *(Case("dense", shape) for shape in [(256, 512, 512), (1344, 1024, 1024), (128, 2048, 1000), (8192, 128, 128)]),
+        Case("batch_norm", (32, 56, 56, 64)),
+        Case("layer_norm", (4096, 256)),
+        Case("conv", (32, 32, 32, 64, 64, 3, 1)),
+        Case("conv", (32, 32, 32, 64, 128, 3, 2)),
+        *(Case("lstm", shape) for shape in [(50, 64, 256, 256), (20, 128, 2048, 128)]),
         Case("gru", (50, 64, 256, 256)),
     ],
     **dict.fromkeys([many_callers, one_core, busy_cores], CROWDED),

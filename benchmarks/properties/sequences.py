@@ -1,4 +1,4 @@
-"""Claims about the recurrent layers: padding, single steps and denormals."""
+"""Claims about the recurrent layers: padding, variants, single steps and denormals."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +23,17 @@ def half_padded(case: Case, rounds: int) -> Iterator[Comparison]:
     padded = jit_program(ours.operation(case), arrays | {"lengths": jax.device_put(lengths)}, case.mode)
     full = jit_program(ours.operation(case), arrays, case.mode)
     yield compare_times("half padding, unsorted / full batch", padded, full, 0.65, rounds)
+
+
+def variants(case: Case, rounds: int) -> Iterator[Comparison]:
+    steps, rows, _, hidden = case.shape
+    arrays = to_device(case, make_inputs(case))
+    name, shape = ("peepholes", (3, hidden)) if case.kind == "lstm" else ("attention", (steps, rows))
+    left_padded = jnp.arange(steps)[:, None] >= jnp.linspace(0, steps, rows)
+    plain = jit_program(ours.operation(case), arrays, case.mode)
+    for what, more, bound in (name, jnp.full(shape, 0.25), 1.1), ("mask", left_padded, 0.65):
+        variant = jit_program(ours.operation(case), arrays | {what: more}, case.mode)
+        yield compare_times(f"with {what} / plain", variant, plain, bound, rounds)
 
 
 def single_steps(case: Case, rounds: int) -> Iterator[Comparison]:

@@ -30,7 +30,8 @@ TARGETS = {
 LEGEND = (
     "A step is the forward pass and every gradient. Times are the best of several rounds' medians. The ratio is the "
     "fastest peer's time over ours. The ceiling is a register-only multiply-add loop on all cores, and for norms "
-    "and pools a copy of the same bytes. For `brgemm`, the flax column is XLA's integer `dot_general`."
+    "and pools a copy of the same bytes; skipped zeros and Winograd's algorithm can pass it. "
+    "For `brgemm`, the flax column is XLA's integer `dot_general`."
 )
 
 

@@ -13,13 +13,14 @@
 #include "kernels/row_norm.h"
 #include "kernels/sliding.h"
 #include "kernels/small.h"
+#include "kernels/sparse.h"
 #include "kernels/winograd.h"
 
 namespace jax_xsmm {
 namespace {
 
 constexpr DotKernel kDots[] = {
-    DotKernelOf<F32Product>(DotKind::kF32, Format::kF32, Format::kF32),
+    Float32Kernel(),
     DotKernelOf<F32ByColumnsProduct>(DotKind::kF32ByColumns, Format::kF32, Format::kF32),
     DotKernelOf<F32ByBf16Product>(DotKind::kF32ByBf16, Format::kF32, Format::kBf16Pairs),
     DotKernelOf<F32ByPlainBf16Product>(DotKind::kF32ByPlainBf16, Format::kF32, Format::kF32),

@@ -47,6 +47,7 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
     {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
     {"recurrent", TestRecurrent}, {"gemm", TestGemm},
     {"windows", TestWindows},     {"row_norm", TestRowNorm},
+    {"sparse", TestSparse},
 #ifdef HAS_EMULATOR
     {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif

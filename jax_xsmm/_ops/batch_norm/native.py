@@ -23,7 +23,7 @@ _WORK_PER_ELEMENT = 256  # XLA takes the equations in many passes, and sums over
 _OPERANDS = [
     Operand("x", Role.INPUT, row_axis=0),
     Operand("mask", Role.FLAGS, row_axis=0),
-    *operands_of(Role.INTERNAL, "scaled_var", "multiplier", "bias", "plain", "weighted", "shift", "slope", "unit"),
+    *operands_of(Role.INTERNAL, "scaled_var", "multiplier", "plain", "weighted", "shift", "slope", "unit"),
 ]
 
 

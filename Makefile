@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TORCH_PYTHON ?= $(BIN)/python
 INSTALL ?= $(BIN)/pip install --no-compile
 EXTRAS ?= test,lint
-# What `make bench` runs, and a regular expression for the names of its cases.
+# What `make bench` runs, and for one such WORK, a regular expression for the names of its cases.
 WORK ?= programs layers hard_uses properties
 ONLY ?=
 BENCH_programs = benchmarks.programs

@@ -38,7 +38,7 @@ def _seconds(duel: Duel, workers: Sequence[Worker], rounds: int) -> list[float]:
 def run_duels(
     contender: str, duels: Iterable[Duel], targets: Mapping[str, float], options: argparse.Namespace, title: str = ""
 ) -> int:
-    """With a title, it draws a chart too."""
+    """With a title, it also draws a chart of the float32 groups."""
     chosen = [duel for duel in duels if options.only.search(f"{duel.name}/{duel.challenger}")]
     if options.list or not chosen:
         print("\n".join(f"{duel.name}/{duel.challenger}" for duel in chosen) or "no name matches; --list prints them")
@@ -78,7 +78,7 @@ def run_duels(
     page = options.output / f"{contender}.md"
     page.write_text("\n\n".join([setup, means]) + "\n")
     table = save(options.output, (dict(zip(head, row)) for row in rows))
-    if title and ratios:
-        draw_chart(ratios, title, page.with_suffix(".png"))
+    if title:
+        draw_chart({group: own for group, own in ratios.items() if "float32" in group}, title, page.with_suffix(".png"))
     print(f"\n{means}\n\nWrote {page} and {table}")
     return int(any(row[-1] == "FAILED" for row in rows))

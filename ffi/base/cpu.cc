@@ -79,7 +79,7 @@ Features DetectFeatures() {
 #elif defined(__aarch64__) && defined(__linux__)
 Features DetectFeatures() {
   const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;  // ASIMDDP and BF16.
-  return kNeon | dot * kNeonDot | bf16 * (kNeonBf16 | kFastBf16);
+  return kNeon | dot * kNeonDot | bf16 * kNeonBf16;
 }
 #else
 Features DetectFeatures() { return 0; }

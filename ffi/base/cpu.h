@@ -13,7 +13,7 @@ enum Feature : Features {
   kAvx512Vnni = 1 << 2,
   kAvx512Vbmi2 = 1 << 3,
   kAvx512Bf16 = 1 << 4,
-  kFastBf16 = 1 << 5,  // The bfloat16 dot product outruns widening to float32: not on Intel's cores, or Apple's.
+  kFastBf16 = 1 << 5,  // The bfloat16 dot product is known to outrun widening to float32, as on AMD's cores.
   kAmx = 1 << 6,       // bfloat16 and int8 tiles, with the operating system's leave to use them.
   kNeon = 1 << 7,
   kNeonDot = 1 << 8,   // sdot and udot.

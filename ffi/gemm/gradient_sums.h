@@ -10,10 +10,15 @@
 namespace jax_xsmm {
 
 // Into how many parts a batch may be cut that this many threads could each take a part of, when every part needs sums
-// of its own. Those stay under four times the gradient's size, or else under 1 MiB, and the parts get equal teams.
+// of its own. Those stay under four times the gradient's size, or else under 1 MiB, and equal teams leave few threads
+// idle.
 constexpr Index PartsWithSums(Index threads, Index elements) {
   const Index most = std::max<Index>((1 << 18) / (elements + 1), 4);
-  return threads / CeilDiv(threads, most);
+  Index best = 1;
+  for (Index parts = 2; parts <= std::min(threads, most); ++parts) {
+    if (threads % parts <= threads / 8) best = parts;
+  }
+  return best;
 }
 
 // A gradient [rows, columns] to which several parts of the batch contribute, each into float32 sums of its own.

@@ -1,7 +1,7 @@
 // The float32 product for a left operand that is largely zero, as ReLU leaves activations and their gradients.
 //
 // One row at a time meets a piece of b that stays in the first cache, and passes over its zeros. The other terms are
-// added in the tile's order, so the sums have the same bits either way.
+// added in the tile's order, so the sums have the same bits either way, bar the sign of a zero.
 #pragma once
 
 #include "kernels/dot.h"

@@ -17,6 +17,7 @@ from support import assert_close, normal, run_native, targets
 
 import jax_xsmm as jx
 
+pytestmark = pytest.mark.sampled(2)
 # No other axis has a size in BATCHES, so a shape tells which axis is the batch.
 ROWS, STEPS, INPUTS, UNITS = 128, 5, 12, 10
 BATCHES = (ROWS, 6, 7)
@@ -437,7 +438,6 @@ import sys
 import jax, numpy as np
 import jax_xsmm as jx
 
-pytestmark = pytest.mark.sampled(2)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

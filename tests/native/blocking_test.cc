@@ -60,7 +60,7 @@ void TestBlocking(const Scope&) {
       }
     }
   }
-  for (const Index threads : {1, 2, 3, 6, 16, 64, 96, 128}) {
+  for (Index threads = 1; threads <= 128; ++threads) {
     for (const Index weights : {0, 9, 1 << 12, 20000, 1 << 16, 1 << 24}) {
       const Index parts = PartsWithSums(threads, weights);
       Expect(parts > 0 && parts * weights <= std::max<Index>(4 * weights, 1 << 18),

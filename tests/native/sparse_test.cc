@@ -48,9 +48,38 @@ void Check(const Scope& scope, Random& random) {
   });
 }
 
+// Adding a term of 0 turns -0 into 0, and passing over it does not. That shows which kernel took a block.
+void CheckChoice(const Scope& scope, Index rows, Index words, bool is_sparse) {
+  constexpr Index kColumns = 128;
+  const auto filled = [](Index count, double value) { return Array{Type::kF32, Values(count, value)}; };
+  for (const Backend* backend : scope.backends) {
+    Memory memory(Edge::kBack, scope.gap);
+    const Pointer c = memory.Writable(filled(rows * kColumns, -0.0));
+    backend->Find(DotKind::kF32)
+        ->run({rows,
+               kColumns,
+               words,
+               1,
+               memory.Input(filled(rows * words, 0)).as<char>(),
+               words * kWordBytes,
+               0,
+               memory.Input(filled(words * kColumns, 1)).as<char>(),
+               kColumns * kWordBytes,
+               kPanelRowBytes,
+               0,
+               c.as<char>(),
+               kColumns * kWordBytes,
+               Start::kResume,
+               {}});
+    Expect(std::signbit(Read(c, rows * kColumns - 1)) == is_sparse, "the wrong kernel took a block of zeros");
+  }
+}
+
 }  // namespace
 
 void TestSparse(const Scope& scope) {
+  CheckChoice(scope, 32, 64, true), CheckChoice(scope, 128, 1024, true);
+  CheckChoice(scope, 129, 64, false), CheckChoice(scope, 32, 1025, false);
   Scope few = scope;
   few.cases = scope.cases / 15;
   ForEachCase(few, [&](Random& random) { Check(few, random); });

@@ -176,8 +176,8 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
   const Patches patches(backend, sweep, phase);
   const Index begin = phase.pixels() * part / parts, end = phase.pixels() * (part + 1) / parts;
   if (begin == end || patches.depth() == 0) return;
-  const Index block = EvenPiece(
-      end - begin, team.size() > 1 ? std::max(512, 128 * team.size()) : std::min<Index>(patches.BlockPixels(128), 256));
+  const Index block = EvenPiece(end - begin, team.size() > 1 ? std::clamp(128 * team.size(), 512, 2048)
+                                                             : std::min<Index>(patches.BlockPixels(128), 256));
   const Index channels = sweep.groups * sweep.outputs, stride = patches.Stride(patches.depth());
   const Index dz_stride = patches.Stride(sweep.outputs);
   const Scratch rows(!patches.IsInPlace() * block * stride, patches.type()),

@@ -22,12 +22,12 @@ PRIMITIVES = AFFINE | {"reduce_sum", "square", "integer_pow", "max", "select_n",
 LONGEST = 64  # Primitives between x and the result.
 
 
-def _parts(label: Any) -> tuple[int, ...]:
+def parts_of(label: Any) -> tuple[int, ...]:
     return label if isinstance(label, tuple) else () if label is None else (label,)
 
 
 def labels_of(view: View) -> list[int]:
-    return [part for label in view.labels for part in _parts(label)]
+    return [part for label in view.labels for part in parts_of(label)]
 
 
 def reshaped(view: View, target: Value, shape: Shape) -> View | None:
@@ -154,7 +154,7 @@ class Normalization(Algebra):
 
     def _sorted_axes(self, view: View, order: Sequence[int]) -> tuple[list[int], list[int]]:
         """The view's axes as near to this order as they go, and the labels that they then have."""
-        places = [[order.index(part) for part in _parts(label)] for label in view.labels]
+        places = [[order.index(part) for part in parts_of(label)] for label in view.labels]
         axes = sorted(range(len(places)), key=places.__getitem__)
         return axes, [order[place] for axis in axes for place in places[axis]]
 
@@ -177,4 +177,4 @@ class Normalization(Algebra):
 
     def channel_axes(self, view: View, label: int) -> range:
         """The axis that holds this label, or none."""
-        return next((range(axis, axis + 1) for axis, own in enumerate(view.labels) if label in _parts(own)), range(0))
+        return next((range(axis, axis + 1) for axis, own in enumerate(view.labels) if label in parts_of(own)), range(0))

@@ -14,7 +14,7 @@ from jax_xsmm._ops.row_norm import native, spec
 from jax_xsmm._rewrite.interpreter import Replacement
 from jax_xsmm._rewrite.layout import View
 from jax_xsmm._rewrite.patterns.activation import activation_after
-from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization, labels_of
+from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization, labels_of, parts_of
 from jax_xsmm._rewrite.polynomial import Polynomial
 
 
@@ -33,7 +33,7 @@ def _roles(algebra: Normalization, layer: Layer) -> str:
     """A letter for each axis: "r" if it is reduced and "k" if kept, and a capital if the parameters have it."""
     varying = {label for view in layer.scale.atoms() + layer.bias.atoms() for label in labels_of(view)}
     # An axis that is split into groups holds channels, whether or not they have parameters.
-    merged = [set(label) for label in algebra.x.labels if isinstance(label, tuple)]
+    merged = [set(parts_of(label)) for label in algebra.x.labels]
     varying = varying.union(*(own for own in merged if own & algebra.reduced and own - algebra.reduced))
     letters = {label: "r" if label in algebra.reduced else "k" for label in labels_of(algebra.x)}
     roles = "".join(letter.upper() if label in varying else letter for label, letter in letters.items())

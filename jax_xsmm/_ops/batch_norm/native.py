@@ -50,7 +50,7 @@ class BatchStatistics(Operation):
         return "batch_statistics"
 
     def declare(self) -> list[Operand]:
-        return _OPERANDS + operands_of(Role.RESULT, *Statistics._fields)
+        return [*_OPERANDS, Operand("bias", Role.INTERNAL), *operands_of(Role.RESULT, *Statistics._fields)]
 
     def shapes(self, operands: Specs) -> Specs:
         return _per_channel(operands["x"].shape, *Statistics._fields)

@@ -19,8 +19,7 @@ class Tables {
   explicit Tables(const BatchNorm& given)
       : norm_(given.arrays),
         shape_(given.shape),
-        // Short runs of one channel block would leave vectors half empty, so one table then spans all the blocks.
-        spans_blocks_(shape_.channel_blocks > 1 && (shape_.inner * shape_.block_channels < 32 || shape_.inner == 1)),
+        spans_blocks_(SpansBlocks(shape_)),
         size_(LayOut()),
         values_(size_ == shape_.channels() ? 0 : 6 * size_) {
     float* table = values_.as();
@@ -53,6 +52,12 @@ class Tables {
   }
 
  private:
+  // One table spans all the channel blocks if their runs would leave vectors half empty, or are short and it is small.
+  static bool SpansBlocks(const NormShape& shape) {
+    const Index run = shape.inner * shape.block_channels, table = run * shape.channel_blocks;
+    return shape.channel_blocks > 1 && (run < 32 || shape.inner == 1 || (run <= 128 && table <= 1024));
+  }
+
   // Returns the size of a table.
   Index LayOut() {
     const Index block_run = shape_.inner * shape_.block_channels;

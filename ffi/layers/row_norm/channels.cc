@@ -1,7 +1,8 @@
-// An example is a batch of its pixels, in which the channels of a group have their sums merged.
+// An example is a batch of its pixels. Its statistics take each group for one channel.
 #include <algorithm>
 #include <vector>
 
+#include "base/scratch.h"
 #include "gemm/gradient_sums.h"
 #include "layers/batch_norm/batch_norm.h"
 #include "layers/row_norm/methods.h"
@@ -11,7 +12,8 @@ namespace {
 
 class Example {
  public:
-  Example(const RowNorm& norm, Index index) : norm_(norm), start_(index * norm.example_size()) {
+  Example(const RowNorm& norm, Index index)
+      : norm_(norm), start_(index * norm.example_size()), tables_(3 * norm.channels) {
     batch.shape = norm.inner == 1 ? NormShape{1, norm.outer, 1, 1, norm.channels}
                                   : NormShape{1, norm.outer, norm.channels, norm.inner, 1};
     batch.arrays.activation = norm.activation, batch.arrays.x = Own(norm.x), batch.arrays.residual = Own(norm.residual);
@@ -22,14 +24,13 @@ class Example {
 
   void NormalizeWith(const RowStatistics* statistics) {
     const Index channels = norm_.channels, width = norm_.width();
-    tables_.resize(3 * channels);
-    float *const mean = tables_.data(), *const multiplier = mean + channels, *const bias = multiplier + channels;
+    float *const mean = tables_.as(), *const multiplier = mean + channels, *const bias = multiplier + channels;
     for (Index group = 0; group < norm_.groups; ++group) {
       const auto [centre, offset, inverse] = statistics[group];
-      for (Index c = group * width; c < (group + 1) * width; ++c) {
-        mean[c] = centre, multiplier[c] = inverse * Scale(c);
-        bias[c] = (norm_.bias ? norm_.bias[c] : 0) - offset * multiplier[c];
-      }
+      const Index first = group * width, end = first + width;
+      std::fill(mean + first, mean + end, centre);
+      for (Index c = first; c < end; ++c) multiplier[c] = inverse * Scale(c);
+      for (Index c = first; c < end; ++c) bias[c] = (norm_.bias ? norm_.bias[c] : 0) - offset * multiplier[c];
     }
     batch.arrays.mean = mean, batch.arrays.multiplier = multiplier, batch.arrays.bias = bias;
   }
@@ -39,26 +40,20 @@ class Example {
  private:
   const RowNorm& norm_;
   const Index start_;
-  std::vector<float> tables_;
+  const Scratch tables_;
 };
-
-RowStatistics Merged(const RowNorm& norm, const ChannelMoments* channels, float epsilon) {
-  const Index width = norm.width();
-  double offset = 0, squares = 0;
-  for (Index c = 0; c < width; ++c) offset += channels[c].mean - channels[0].mean;
-  const double mean = norm.centred ? channels[0].mean + offset / width : 0;
-  for (Index c = 0; c < width; ++c) squares += channels[c].var + (channels[c].mean - mean) * (channels[c].mean - mean);
-  return StatisticsOf(mean, squares / width, epsilon);
-}
 
 void Forward(const Backend& backend, Team& team, const RowNorm& norm, float epsilon, Pointer y) {
   team.Split(norm.examples, [&](Index index, Team& share) {
     Example example(norm, index);
-    const std::vector<ChannelMoments> moments = MeasureChannels(backend, share, example.batch);
+    BatchNorm grouped = example.batch;
+    grouped.shape = {1, norm.outer, norm.groups, norm.width() * norm.inner, 1};
+    const std::vector<ChannelMoments> moments = MeasureChannels(backend, share, grouped);
     std::vector<RowStatistics> unsaved(norm.statistics ? 0 : norm.groups);
     RowStatistics* const statistics = norm.statistics ? norm.statistics + index * norm.groups : unsaved.data();
     for (Index group = 0; group < norm.groups; ++group) {
-      statistics[group] = Merged(norm, &moments[group * norm.width()], epsilon);
+      const double mean = moments[group].mean, var = moments[group].var;
+      statistics[group] = norm.centred ? StatisticsOf(mean, var, epsilon) : StatisticsOf(0, var + mean * mean, epsilon);
     }
     example.NormalizeWith(statistics);
     example.batch.arrays.y = example.Own(y);
@@ -74,8 +69,8 @@ void BackwardOfExample(const Backend& backend, Team& team, const RowNorm& norm, 
   Norm& arrays = example.batch.arrays;
   example.NormalizeWith(statistics);
   arrays.dy = example.Own(gradients.dy);
-  std::vector<float> tables(5 * channels);
-  float *const plain = tables.data(), *const weighted = plain + channels, *const shift = weighted + channels;
+  const Scratch tables(5 * channels);
+  float *const plain = tables.as(), *const weighted = plain + channels, *const shift = weighted + channels;
   float *const slope = shift + channels, *const unit = slope + channels;
   BatchGradientSums(backend, team, example.batch, plain, weighted);
 

@@ -134,7 +134,9 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads, Index 
   const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
   // Each pass over the weights should serve a tile's rows, unless that would leave even a few threads idle.
   const Index worthwhile = std::max<Index>({layer.rows / 8, std::min<Index>(layer.rows / 2, 4), 1});
-  const Index all_lanes = std::clamp<Index>(threads / caches, 1, worthwhile);
+  // Weights that only just outgrow a cache are fetched behind the work of enough rows, which beats meeting every step.
+  const Index streaming = caches <= 2 ? std::min<Index>(threads, layer.rows / 16) : 0;
+  const Index all_lanes = std::clamp<Index>(std::max(threads / caches, streaming), 1, worthwhile);
   parts_ = PartsWithSums(all_lanes, summed_weights), lanes_ = all_lanes / parts_;
   format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, all_lanes));
 }

@@ -10,6 +10,8 @@ namespace {
 // The left operand is read again for each block of the right, which must be this wide to pay for that.
 constexpr Index kLeastBlockColumns = 8 * kPanel;
 constexpr Index kEpilogueBytes = 48 << 10;  // Of the sums of such a block, which the epilogue should find in cache.
+constexpr Index kDeepestBytes = 4096;  // Of a row of the left operand, so that a tile's rows stay in the first cache.
+constexpr Index kDepthStep = kPanel * kWordBytes;  // Whole vectors and tiles of words, even if the elements are bytes.
 constexpr double kWorkPerTask = 1e5;  // Multiply-adds that outweigh handing a task to a thread that is waiting for it.
 
 bool Streams(const ProductShape& shape) {
@@ -57,8 +59,8 @@ void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& pl
 void ChooseBlocks(const ProductShape& shape, TileSize tile, Index l2_bytes, Plan& plan) {
   const Index depth = std::max<Index>(shape.depth, 1);
   Index elements = l2_bytes * 7 / 16 / shape.right_element_bytes;
-  Index deepest = std::min<Index>(elements / kLeastBlockColumns, 1024);
-  plan.block_depth = EvenPiece(depth, deepest, 64);
+  Index deepest = std::min<Index>(elements / kLeastBlockColumns, kDeepestBytes / shape.right_element_bytes);
+  plan.block_depth = EvenPiece(depth, deepest, kDepthStep);
   if (Streams(shape)) {
     if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.
     deepest = std::max<Index>(elements / plan.task_columns / 16 * 16, 16);

@@ -22,7 +22,7 @@ DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
   if (multiplies_pairs) return DotKind::kBf16;
   // Transposing a does not pay for few columns, as long as the lines that a strip of it touches stay in the first
   // cache.
-  const bool stays = gemm.depth <= 256 && a.depth_stride > 1 && a.depth_stride % (8 * kPanel) && !gemm.gaps;
+  const bool stays = gemm.depth <= 256 && a.depth_stride > 1 && a.depth_stride % (8 * kPanel);
   const bool by_columns = !bf16 && a.data.type == Type::kF32 && a.outer_stride == 1 && gemm.columns <= 8 * kPanel;
   return by_columns && stays ? DotKind::kF32ByColumns : DotKind::kF32;
 }
@@ -32,6 +32,12 @@ DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
 int ShiftOfB(const Backend& backend, Type a, Type b) {
   const DotKernel& kernel = *backend.Find(KindOfBytes(a));
   return kernel.b != Format::kBytes || (a == b) == kernel.same_signedness ? 0 : b == Type::kS8 ? 128 : -128;
+}
+
+const DotKernel* KernelByColumns(const Backend& backend, Type compute) {
+  if (compute == Type::kF32) return backend.Find(DotKind::kF32ByColumns);
+  const DotKernel* const kernel = backend.Find(DotKind::kBf16ByColumns);
+  return kernel && kernel->needs == backend.Find(DotKind::kBf16)->needs ? kernel : nullptr;
 }
 
 Engine ChooseEngine(const Backend& backend, const Gemm& gemm) {

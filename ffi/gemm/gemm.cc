@@ -13,7 +13,7 @@ namespace {
 // Few columns leave vectors half empty, which the transposed product does not. Turning its result around pays if the
 // sums are long and the left operand would have had to be packed, or if they are short and the columns very few.
 bool PrefersTranspose(const Gemm& gemm) {
-  if (gemm.compute == Type::kS32 || gemm.b.in_panels || gemm.b.compressed || gemm.gaps) return false;
+  if (gemm.compute == Type::kS32 || gemm.b.in_panels || gemm.b.compressed) return false;
   if (gemm.start == Start::kResume || gemm.rows <= std::max(gemm.columns, kNarrow)) return false;
   if (gemm.a.depth_stride != 1) return gemm.columns <= kStreamingRows && gemm.depth >= 8 * gemm.columns;
   return gemm.columns <= kNarrow && gemm.depth < kLeastInnerDepth && gemm.rows >= 4 * kPanel;

@@ -9,12 +9,6 @@
 
 namespace jax_xsmm {
 
-// Where a product's operands are not evenly strided. With the depth itself, the batch gives four depth axes.
-struct Gaps {
-  Gap a_rows, out_rows;
-  Gap a_entries[2], b_entries[2];
-};
-
 // A block of finished sums, still in cache: float32, or int32 for integer operands.
 struct SumBlock {
   Matrix sums;
@@ -30,10 +24,16 @@ struct Gemm {
   Start start = Start::kZero;
   FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
   std::span<const char> needed_next = {};      // Fetched into cache meanwhile, if b is in panels.
-  const Gaps* gaps = nullptr;
 };
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
+
+// For a block that is already cut to fit the caches, so there is no plan, packing or epilogue. Either a runs along a
+// depth of whole words and b is in panels of its type, or the elements of both are words and neither runs along it.
+void MultiplyBlock(const Backend& backend, const Gemm& gemm);
+
+// The kernel for the latter, or null unless there is one as fast as the usual kernel of this type.
+const DotKernel* KernelByColumns(const Backend& backend, Type compute);
 
 // A byte product fixes the signedness of b by that of a, so Multiply reads every element of b as this much more.
 int ShiftOfB(const Backend& backend, Type a, Type b);

@@ -16,7 +16,6 @@ constexpr Index kMostSharedBytes = 64 << 20;
 constexpr Index kLongSum = 4096;      // Beyond this depth, blocks are summed apart to limit rounding.
 constexpr Index kLeastSlabRows = 96;  // Each slab packs b again.
 constexpr Index kOneBlock = 1 << 15;  // Elements of b that stay in any core's cache.
-constexpr Gaps kNoGaps = {};
 
 // Whether the elements are words of this format as they lie in memory.
 bool HasFormat(Type type, Format format) {
@@ -35,30 +34,10 @@ Ahead AheadOfCaller(const Gemm& gemm, Index words) {
   return {gemm.needed_next.data(), CeilDiv(gemm.needed_next.size(), words * kPanelRowBytes), words * kPanelRowBytes};
 }
 
-// A step of a small recurrent layer is over before a plan could be made for it. Returns whether this was such a
-// product.
-bool RunAsOneBlock(const Backend& backend, const Gemm& gemm, const Engine& engine) {
-  const Operand &a = gemm.a, &b = gemm.b;
-  if (!b.in_panels || gemm.batch != 1 || gemm.gaps || gemm.epilogue || gemm.out.origin.type != Type::kF32) return false;
-  if (gemm.depth == 0 || gemm.depth * gemm.columns > kOneBlock || !IsReadableAsRows(gemm, engine, a, engine.a))
-    return false;
-  const Index words = gemm.depth / ElementsPerWord(engine.b);
-  backend.Run(engine.kernel, {.rows = gemm.rows,
-                              .columns = gemm.columns,
-                              .words = words,
-                              .batch = 1,
-                              .a = a.data.as<char>(),
-                              .a_row = a.outer_stride * SizeOf(a.data.type),
-                              .a_batch = 0,
-                              .b = b.data.as<char>(),
-                              .b_word = kPanelRowBytes,
-                              .b_panel = b.outer_stride * SizeOf(b.data.type),
-                              .b_batch = 0,
-                              .c = gemm.out.origin.as<char>(),
-                              .c_row = gemm.out.stride * kWordBytes,
-                              .start = gemm.start,
-                              .ahead = AheadOfCaller(gemm, words)});
-  return true;
+// A step of a small recurrent layer is over before a plan could be made for it.
+bool IsOneBlock(const Gemm& gemm, const Engine& engine) {
+  return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && gemm.out.origin.type == Type::kF32 &&
+         gemm.depth > 0 && gemm.depth * gemm.columns <= kOneBlock && IsReadableAsRows(gemm, engine, gemm.a, engine.a);
 }
 
 // Some rows of a product, with its kernel and its plan.
@@ -67,7 +46,6 @@ class Product {
   Product(const Backend& backend, const Gemm& gemm, const Engine& engine, Index first_row, Index rows, int threads)
       : backend_(backend),
         gemm_(gemm),
-        gaps_(gemm.gaps ? *gemm.gaps : kNoGaps),
         first_row_(first_row),
         rows_(rows),
         engine_(engine),
@@ -88,15 +66,14 @@ class Product {
   }
 
  private:
-  // A block of the depth: part of one entry of the batch, or several whole entries with no gap between them.
+  // A block of the depth: part of one entry of the batch, or several whole entries.
   struct Depth {
     Index entry, entries, begin, end;
     Index size() const { return end - begin; }
   };
 
   Depth DepthFrom(Index entry, Index begin) const {
-    Index entries = gemm_.depth ? std::min(plan_.block_batch, gemm_.batch - entry) : 0;
-    for (int i = 0; i < 2; ++i) entries = gaps_.a_entries[i].Run(entry, gaps_.b_entries[i].Run(entry, entries));
+    const Index entries = gemm_.depth ? std::min(plan_.block_batch, gemm_.batch - entry) : 0;
     return {entry, entries, begin, std::min(gemm_.depth, begin + plan_.block_depth)};
   }
 
@@ -104,25 +81,8 @@ class Product {
     return depth.end < gemm_.depth ? DepthFrom(depth.entry, depth.end) : DepthFrom(depth.entry + depth.entries, 0);
   }
 
-  // These are good as far as the next gap.
-  Operand A(Index row, const Depth& depth) const {
-    Operand a = gemm_.a.From(row, depth.begin, depth.entry);
-    a.data = a.data + gaps_.a_rows.Before(row) + gaps_.a_entries[0].Before(depth.entry) +
-             gaps_.a_entries[1].Before(depth.entry);
-    return a;
-  }
-  Operand B(Index column, const Depth& depth) const {
-    Operand b = gemm_.b.From(column, depth.begin, depth.entry);
-    b.data = b.data + gaps_.b_entries[0].Before(depth.entry) + gaps_.b_entries[1].Before(depth.entry);
-    return b;
-  }
-  Matrix Out(Index row, Index column) const { return gemm_.out.From(row, column + gaps_.out_rows.Before(row)); }
-
-  // Packing closes the gaps of a.
-  Index RowsOfBlock(Index row, Index end_row) const {
-    const Index rows = gaps_.out_rows.Run(row, std::min(plan_.block_rows, end_row - row));
-    return packs_a_ ? rows : gaps_.a_rows.Run(row, rows);
-  }
+  Operand A(Index row, const Depth& depth) const { return gemm_.a.From(row, depth.begin, depth.entry); }
+  Operand B(Index column, const Depth& depth) const { return gemm_.b.From(column, depth.begin, depth.entry); }
 
   Start StartAt(const Depth& depth) const {
     if (depth.entry == 0 && depth.begin == 0) return gemm_.start;
@@ -143,7 +103,7 @@ class Product {
     const Scratch a_buffer((packs_a_ && !shares_a_) * plan_.block_batch * plan_.block_rows * a_row_, Type::kU8);
     const Scratch b_buffer(IsBuffered() * plan_.block_batch * BlockBytesOfB(), Type::kU8);
     const auto sums_at = [&](Index row, Index column) {
-      Matrix sums = sums_in_out ? Out(row, column) : Matrix{sums_buffer.pointer(), sums_stride};
+      Matrix sums = sums_in_out ? gemm_.out.From(row, column) : Matrix{sums_buffer.pointer(), sums_stride};
       if (!sums_in_out && keeps_sums) sums = sums.From(row - first_row, column - first_column);
       sums.origin.type = gemm_.compute == Type::kS32 ? Type::kS32 : Type::kF32;
       return sums;
@@ -164,8 +124,9 @@ class Product {
                     : next.entries         ? AheadOfB(first_column, end_column, next)
                                            : AheadOfCaller(gemm_, dot.words);
         for (Index row = first_row; row < end_row; row += dot.rows, dot.ahead = {}) {
-          dot.rows = RowsOfBlock(row, end_row);
+          dot.rows = std::min(plan_.block_rows, end_row - row);
           PrepareA(row, depth, a_buffer.as<char>(), dot);
+          if (!next.entries && gemm_.out.origin.type == Type::kBf16) dot.rounded = gemm_.out.From(row, column);
           Accumulate(sums_at(row, column), dot);
           if (!next.entries) Finish({sums_at(row, column), row, column, dot.rows, dot.columns});
         }
@@ -213,10 +174,7 @@ class Product {
   }
 
   void PackRowsOfA(Index row, Index rows, const Depth& depth, char* to, Index to_batch) const {
-    for (Index done = 0, run; done < rows; done += run) {
-      run = gaps_.a_rows.Run(row + done, rows - done);
-      PackEntries(A(row + done, depth), run, depth, engine_.a, false, to + done * a_row_, a_row_, to_batch);
-    }
+    PackEntries(A(row, depth), rows, depth, engine_.a, false, to, a_row_, to_batch);
   }
 
   void PackAllOfA(Team& team) const {
@@ -292,14 +250,13 @@ class Product {
   void Finish(SumBlock block) const {
     if (gemm_.epilogue) gemm_.epilogue(block);
     if (block.sums.origin.type == gemm_.out.origin.type) return;
-    const Matrix out = Out(block.row, block.column);
+    const Matrix out = gemm_.out.From(block.row, block.column);
     const Index runs = block.sums.stride == block.columns && out.stride == block.columns ? 1 : block.rows;
     backend_.convert(block.sums, out, runs, block.rows * block.columns / runs);
   }
 
   const Backend& backend_;
   const Gemm& gemm_;
-  const Gaps& gaps_;
   const Index first_row_, rows_;
   const Engine engine_;
   const bool packs_a_;
@@ -312,9 +269,30 @@ class Product {
 
 }  // namespace
 
+void MultiplyBlock(const Backend& backend, const Gemm& gemm) {
+  const Operand &a = gemm.a, &b = gemm.b;
+  const DotKernel& kernel = b.in_panels ? ChooseEngine(backend, gemm).kernel : *KernelByColumns(backend, gemm.compute);
+  const Index a_bytes = SizeOf(a.data.type), b_bytes = SizeOf(b.data.type), words = gemm.depth * b_bytes / kWordBytes;
+  backend.Run(kernel, {.rows = gemm.rows,
+                       .columns = gemm.columns,
+                       .words = words,
+                       .batch = gemm.batch,
+                       .a = a.data.as<char>(),
+                       .a_row = (b.in_panels ? a.outer_stride : a.depth_stride) * a_bytes,
+                       .a_batch = a.batch_stride * a_bytes,
+                       .b = b.data.as<char>(),
+                       .b_word = b.depth_stride * kWordBytes,
+                       .b_panel = (b.in_panels ? b.outer_stride : kPanel) * b_bytes,
+                       .b_batch = b.batch_stride * b_bytes,
+                       .c = gemm.out.origin.as<char>(),
+                       .c_row = gemm.out.stride * kWordBytes,
+                       .start = gemm.start,
+                       .ahead = AheadOfCaller(gemm, words)});
+}
+
 void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {
   const Engine engine = ChooseEngine(backend, gemm);
-  if (team.size() == 1 && RunAsOneBlock(backend, gemm, engine)) return;
+  if (team.size() == 1 && IsOneBlock(gemm, engine)) return MultiplyBlock(backend, gemm);
   // Slabs of rows bound the memory that a takes when it is packed.
   const Index slab =
       EvenPiece(gemm.rows, std::max<Index>((8 << 20) / (gemm.batch * (gemm.depth + 32) + 1), kLeastSlabRows));

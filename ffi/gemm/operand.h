@@ -1,22 +1,10 @@
 #pragma once
 
-#include <algorithm>
-
 #include "kernels/backend.h"
 
 namespace jax_xsmm {
 
 class CompressedKernel;
-
-// Makes one index walk two strided axes: after every `period` indices, `extra` more elements are skipped. So the rows
-// of a product can be an image's pixels, and the entries of its batch the places in a window.
-struct Gap {
-  Index period = 0, extra = 0;
-
-  Index Before(Index index) const { return period ? index / period * extra : 0; }
-  // How many of `count` indices from this one on are evenly spaced.
-  Index Run(Index index, Index count) const { return period ? std::min(count, period - index % period) : count; }
-};
 
 // One side of a product, indexed by depth and by "outer": the row of a left operand, or the column of a right one.
 struct Operand {

@@ -19,7 +19,7 @@ Backend::Backend(const InstructionSet& set) : VectorKernels(), set_(&set) {
   for (const InstructionSet& part : isa::All()) {
     if (!Includes(set.needs, part.needs)) continue;
     if (part.vectors) VectorKernels::operator=(*part.vectors);
-    if (part.expand.run && Includes(features, part.expand.needs)) expand = part.expand.run;
+    if (part.upgrade.apply && Includes(CpuFeatures(), part.upgrade.needs)) part.upgrade.apply(*this);
     for (const DotKernel& kernel : part.dots) {
       if (Includes(features, kernel.needs)) Add(kernel);
     }

@@ -31,8 +31,6 @@ struct ActivationTraits {
   bool keeps_input;  // Whether the derivative is a function of the input, rather than of the value.
 };
 
-using Expand = void (*)(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
-
 // The kernels that are written once over a vector type.
 struct VectorKernels {
   // Each is found by its code.
@@ -62,7 +60,7 @@ struct VectorKernels {
   // For compressed kernels: a mask has one bit for each column of a panel's row. `expand` reads two rows past the
   // values.
   Index (*count_bits)(const uint16_t* masks, Index rows);
-  Expand expand;
+  void (*expand)(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
 
   WindowKernels windows;
   RowKernels rows;
@@ -84,10 +82,11 @@ struct InstructionSet {
   Features pays_with = 0;  // Without these too, it is not the default.
   const VectorKernels* vectors = nullptr;
   List<DotKernel> dots = {};
+  // Replaces some of the vector kernels, if the CPU itself has these features.
   struct {
     Features needs;
-    Expand run;
-  } expand = {};
+    void (*apply)(VectorKernels&);
+  } upgrade = {};
 };
 
 // The best kernels of an instruction set and of those that it includes.

@@ -73,6 +73,11 @@ template <class Product, int kRows, int kVectors, class Lanes>
   const Index b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row, words = dot.words;
   char* const c = dot.c + row * c_row + column * kWordBytes;
 
+  for (int r = 0; r < kRows && dot.rounded; ++r) {
+    const uint16_t* const own = dot.rounded.origin.as<uint16_t>() + (row + r) * dot.rounded.stride + column;
+    for (int i = 0; i < kVectors * kLanes; i += 2 * kPanel) __builtin_prefetch(own + i, 0, 2);
+  }
+
   Sums sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {

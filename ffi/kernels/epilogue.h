@@ -17,20 +17,20 @@ inline Words ToIntegers(Vec x, float low, float high) {
 
 template <class From, class To>
 inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
+  // The bfloat16 is what lies in memory. A long row is followed by more of it, and short ones by more rows.
+  const Matrix halves = sizeof(From) == 2 ? from : to;
+  const Index ahead = columns < 1024 ? (1024 / (columns + 1) + 1) * halves.stride : 2048;
   for (Index row = 0; row < rows; ++row) {
-    const From* const source = from.Row(row).as<From>();
-    To* const target = to.Row(row).as<To>();
-    // In a long row, the bfloat16 is what lies in memory, and is followed by more.
-    const void* const halves = sizeof(From) == 2 ? static_cast<const void*>(source) : target;
-    const uint16_t* const ahead = static_cast<const uint16_t*>(halves) + (columns < 1024 ? 0 : 2048);
+    const From* const source = from.origin.as<From>() + row * from.stride;
+    To* const target = to.origin.as<To>() + row * to.stride;
     ForEachVector(columns, [&](Index i, auto lanes) {
-      __builtin_prefetch(ahead + i, 0, 2);
+      __builtin_prefetch(halves.origin.as<uint16_t>() + row * halves.stride + ahead + i, 0, 2);
       StoreFloats(target + i, LoadFloats(source + i, lanes), lanes);
     });
   }
 }
 
-[[gnu::flatten]] void Convert(Matrix from, Matrix to, Index rows, Index columns) {
+[[gnu::flatten]] inline void Convert(Matrix from, Matrix to, Index rows, Index columns) {
   const auto each = [&](auto store) {
     for (Index row = 0; row < rows; ++row) {
       const Pointer source = from.Row(row), target = to.Row(row);
@@ -64,8 +64,8 @@ inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
   }
 }
 
-[[gnu::flatten]] void Activate(Activation activation, Matrix values, const float* bias, Matrix kept, Index rows,
-                               Index columns) {
+[[gnu::flatten]] inline void Activate(Activation activation, Matrix values, const float* bias, Matrix kept, Index rows,
+                                      Index columns) {
   WithActivation(activation, [&](auto function) {
     for (Index row = 0; row < rows; ++row) {
       float *const own = values.Row(row).as<float>(), *const keep = kept.Row(row).as<float>();
@@ -85,33 +85,46 @@ inline void Fetch(Matrix floats, Index row, Index column) {
   if (floats) __builtin_prefetch(floats.origin.as<char>() + bytes, 0, 2);
 }
 
-[[gnu::flatten]] void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, double* sums,
-                                         Index rows, Index columns) {
+template <class Function>
+[[gnu::always_inline]] inline void GradientOfRows(Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows,
+                                                  Index columns) {
   constexpr Index kRowsAtOnce = 4;
-  // Short rows are taken out of order, which a core's own prefetcher does not follow.
-  const Index rows_ahead = columns < 1024 ? RoundUp(1024 / (columns + 1) + 1, kRowsAtOnce) : 0;
-  WithActivation(activation, [&](auto function) {
-    for (Index first = 0; first < rows; first += kRowsAtOnce) {
-      const Index end = Min(rows, first + kRowsAtOnce);
-      ForEachVector(columns, [&](Index i, auto lanes) {
-        Vec sum{};
-        for (Index row = first; row < end; ++row) {
-          if (rows_ahead && i % kPanel == 0) {
-            Fetch(dy, row + rows_ahead, i), Fetch(kept, row + rows_ahead, i), Fetch(dz, row + rows_ahead, i);
-          }
-          Vec gradient = LoadFloats(dy.origin, row * dy.stride + i, lanes);
-          if (kept) gradient = function.Backward(gradient, LoadFloats(kept.origin, row * kept.stride + i, lanes));
-          if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);
-          sum += gradient;
+  // Rows are taken out of order, which a core's own prefetcher does not follow.
+  const Index ahead = RoundUp(1024 / (columns + 1) + 1, kRowsAtOnce);
+  for (Index first = 0; first < rows; first += kRowsAtOnce) {
+    const Index end = Min(rows, first + kRowsAtOnce);
+    ForEachVector(columns, [&](Index i, auto lanes) {
+      Vec sum{};
+      for (Index row = first; row < end; ++row) {
+        if (i % kPanel == 0 && row + ahead < rows) {
+          Fetch(dy, row + ahead, i), Fetch(kept, row + ahead, i), Fetch(dz, row + ahead, i);
         }
-        if (sums) Wide::Of(sum).AddTo(sums + i, lanes);
-      });
-    }
+        Vec gradient = LoadFloats(dy.origin, row * dy.stride + i, lanes);
+        if (kept) gradient = Function::Backward(gradient, LoadFloats(kept.origin, row * kept.stride + i, lanes));
+        if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);
+        sum += gradient;
+      }
+      if (sums) Wide::Of(sum).AddTo(sums + i, lanes);
+    });
+  }
+}
+
+inline void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows,
+                               Index columns) {
+  WithActivation(activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
+    const Matrix a = dy, b = kept, c = dz;
+    const auto all = [&](Type type) {
+      return b && c && a.origin.type == type && b.origin.type == type && c.origin.type == type;
+    };
+    // ReLU is so cheap that the branches on types would dominate. Each of these tests compiles a copy without them.
+    if (__is_same(Function, Relu) && all(Type::kF32)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
+    if (__is_same(Function, Relu) && all(Type::kBf16)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
+    GradientOfRows<Function>(a, b, c, sums, rows, columns);
   });
 }
 
-[[gnu::flatten]] void Combine(BinaryOp op, Matrix values, float factor, Matrix operand, Index column_stride, Index rows,
-                              Index columns) {
+[[gnu::flatten]] inline void Combine(BinaryOp op, Matrix values, float factor, Matrix operand, Index column_stride,
+                                     Index rows, Index columns) {
   const auto each = [&](auto function) {
     for (Index row = 0; row < rows; ++row) {
       float *const own = values.Row(row).as<float>(), *const other = operand.Row(row).as<float>();
@@ -134,19 +147,19 @@ inline void Fetch(Matrix floats, Index row, Index column) {
 }
 
 // The compiler vectorises these three well enough.
-uint32_t SumBytes(Pointer bytes, Index count) {
+inline uint32_t SumBytes(Pointer bytes, Index count) {
   const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
   uint32_t sum = 0;
   for (Index i = 0; i < count; ++i) sum += uint8_t(bytes.as<uint8_t>()[i] ^ flip);
   return sum - flip * count;
 }
 
-void AddScaledBytes(uint32_t* __restrict sums, Pointer bytes, uint32_t factor, Index count) {
+inline void AddScaledBytes(uint32_t* __restrict sums, Pointer bytes, uint32_t factor, Index count) {
   const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
   for (Index i = 0; i < count; ++i) sums[i] += factor * ((bytes.as<uint8_t>()[i] ^ flip) - flip);
 }
 
-void AddOffsets(uint32_t* __restrict sums, uint32_t offset, const uint32_t* offsets, Index count) {
+inline void AddOffsets(uint32_t* __restrict sums, uint32_t offset, const uint32_t* offsets, Index count) {
   for (Index i = 0; i < count; ++i) sums[i] += offset + offsets[i];
 }
 

@@ -58,6 +58,11 @@ inline Words RoundToUpperHalf(Vec x) {
   return x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000;
 }
 
+// Where an instruction rounds, the header in simd/ overloads these three.
+inline Halves ToBfloat16s(auto x) { return ToHalves(RoundToUpperHalf(x) >> 16); }
+inline Words ToBfloat16s(auto low, Vec high) { return Join(ToBfloat16s(low), ToBfloat16s(high)); }
+inline Words ToPairs(auto even, Vec odd) { return RoundToUpperHalf(even) >> 16 | (RoundToUpperHalf(odd) & 0xFFFF0000); }
+
 template <class Lanes>
 inline Vec LoadFloats(const float* from, Lanes lanes) {
   return Load<Vec>(from, lanes);
@@ -73,7 +78,7 @@ inline void StoreFloats(float* to, Vec x, Lanes lanes) {
 }
 template <class Lanes>
 inline void StoreFloats(uint16_t* bfloat16s, Vec x, Lanes lanes) {
-  Store(bfloat16s, ToHalves(RoundToUpperHalf(x) >> 16), lanes);
+  Store(bfloat16s, ToBfloat16s(x), lanes);
 }
 
 // From and to float32 or bfloat16.

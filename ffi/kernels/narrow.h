@@ -28,7 +28,8 @@ inline void Deinterleave(const float* __restrict from, float* __restrict to, Ind
 }
 
 // And back.
-void Interleave(const float* __restrict from, Index from_stride, float* __restrict to, Index columns, Index rows) {
+inline void Interleave(const float* __restrict from, Index from_stride, float* __restrict to, Index columns,
+                       Index rows) {
   WithNarrowWidth(columns, [&](auto width) {
     INDEPENDENT_ITERATIONS
     for (Index row = 0; row < rows; ++row) {
@@ -38,7 +39,7 @@ void Interleave(const float* __restrict from, Index from_stride, float* __restri
 }
 
 // Packs float32 that is such a matrix, one way or the other, and says whether it was.
-bool PackNarrow(const Pack& pack) {
+inline bool PackNarrow(const Pack& pack) {
   const float* const from = pack.from.as<float>();
   float* const to = reinterpret_cast<float*>(pack.to);
   const Index stride = pack.to_stride / kWordBytes, outer = pack.outer, depth = pack.depth;

@@ -6,13 +6,17 @@
 namespace jax_xsmm {
 namespace {
 
+// The elements that are taken column by column. More rows spread the cost of the tables. A pass that writes float32 is
+// bound by memory, and does better in order.
+inline Index SpanOf(const Norm& norm) {
+  return norm.period * (norm.period <= kPanel ? 64 : (norm.y || norm.dx) && norm.x.type == Type::kF32 ? 2 : 8);
+}
+
 // Calls body(first, end, position, lanes): the vectors at first, first + period, ... before `end` all take their
 // per-channel values from `position` in the tables, which can so stay in registers.
 template <class Body>
 [[gnu::always_inline]] inline void ForEachColumn(const Norm& norm, const NormRange& range, const Body& body) {
-  // More rows spread the cost of the tables. A pass that writes float32 is bound by memory, and does better in order.
-  const Index period = norm.period, rows = (norm.y || norm.dx) && norm.x.type == Type::kF32 ? 2 : 8;
-  const Index span = period * (period <= kPanel ? 64 : rows);
+  const Index period = norm.period, span = SpanOf(norm);
   Index run = range.begin / norm.run % norm.runs, run_end = (range.begin / norm.run + 1) * norm.run;
   Index phase = range.begin % norm.run % period;
   for (Index element = range.begin; element < range.end;) {
@@ -43,15 +47,15 @@ inline Index TableSize(const Norm& norm) { return norm.runs * norm.period + kPan
 // A core's own prefetcher keeps too few lines in flight to use the bandwidth that it could have.
 template <class Element, class Lanes>
 struct Elements {
-  static constexpr Index kAhead = 4096 / sizeof(Element);
   Lanes lanes;
+  Index ahead;
 
   Vec Read(Pointer array, Index element) const {
-    __builtin_prefetch(array.as<Element>() + element + kAhead, 0, 2);
+    __builtin_prefetch(array.as<Element>() + element + ahead, 0, 2);
     return LoadFloats(array.as<Element>() + element, lanes);
   }
   void Write(Pointer array, Index element, Vec value) const {
-    __builtin_prefetch(array.as<Element>() + element + kAhead, 0, 2);
+    __builtin_prefetch(array.as<Element>() + element + ahead, 0, 2);
     StoreFloats(array.as<Element>() + element, value, lanes);
   }
 };
@@ -60,15 +64,18 @@ struct Elements {
 template <class Body>
 [[gnu::always_inline]] inline void ForEachTypedColumn(const Norm& norm, const NormRange& range, const Body& body) {
   const auto typed = [&]<class Element>(Element) {
+    constexpr Index kPage = 4096 / sizeof(Element);
+    const Index ahead = SpanOf(norm) < kPage || SpanOf(norm) > 16 * kPage ? kPage : SpanOf(norm);
     ForEachColumn(norm, range, [&](Index first, Index end, Index position, auto lanes) {
-      body(first, end, position, Elements<Element, decltype(lanes)>{lanes});
+      body(first, end, position, Elements<Element, decltype(lanes)>{lanes, ahead});
     });
   };
   norm.x.type == Type::kF32 ? typed(float{}) : typed(uint16_t{});
 }
 
 // In double precision, and about a centre that is one of the values, the squares cannot cancel enough to matter.
-[[gnu::flatten]] void Moments(const Norm& arguments, const NormRange& range, const double* centres, double* sums) {
+[[gnu::flatten]] inline void Moments(const Norm& arguments, const NormRange& range, const double* centres,
+                                     double* sums) {
   const Norm norm = arguments;  // A copy, which the stores cannot alias.
   const Index table = TableSize(norm);
   ForEachTypedColumn(norm, range, [&](Index first, Index end, Index position, auto elements) {
@@ -141,7 +148,7 @@ template <class Body>
   });
 }
 
-void Normalize(const Norm& arguments, const NormRange& range) {
+inline void Normalize(const Norm& arguments, const NormRange& range) {
   ForEachEquation(arguments, range, [](const Norm& norm, auto function, auto column, Index first, Index end, Index) {
     for (Index element = first; element < end; element += norm.period) {
       column.Write(norm.y, element, function.Value(column.Z(element, column.Centred(element))));
@@ -149,7 +156,7 @@ void Normalize(const Norm& arguments, const NormRange& range) {
   });
 }
 
-void GradientSums(const Norm& arguments, const NormRange& range, double* sums) {
+inline void GradientSums(const Norm& arguments, const NormRange& range, double* sums) {
   ForEachEquation(arguments, range,
                   [sums](const Norm& norm, auto, auto column, Index first, Index end, Index position) {
                     Vec sum{}, weighted{};
@@ -163,7 +170,7 @@ void GradientSums(const Norm& arguments, const NormRange& range, double* sums) {
                   });
 }
 
-void NormGradient(const Norm& arguments, const NormRange& range) {
+inline void NormGradient(const Norm& arguments, const NormRange& range) {
   ForEachEquation(arguments, range, [](const Norm& norm, auto, auto column, Index first, Index end, Index position) {
     const Vec shift = norm.shift ? LoadFloats(norm.shift + position, column.lanes) : Vec{};
     const Vec slope = norm.shift ? LoadFloats(norm.slope + position, column.lanes) : Vec{};
@@ -179,7 +186,7 @@ void NormGradient(const Norm& arguments, const NormRange& range) {
   });
 }
 
-[[gnu::flatten]] void PackSigns(Pointer values, uint8_t* bits, Index rows, Index columns) {
+[[gnu::flatten]] inline void PackSigns(Pointer values, uint8_t* bits, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row, bits += CeilDiv(columns, 8)) {
     ForEachVector(columns, [&](Index i, auto lanes) {
       const unsigned signs = PositiveBits(LoadFloats(values, row * columns + i, lanes));
@@ -191,7 +198,7 @@ void NormGradient(const Norm& arguments, const NormRange& range) {
 }
 
 // Writes up to seven bytes past the end.
-void UnpackSigns(const uint8_t* bits, uint8_t* positive, Index rows, Index columns) {
+inline void UnpackSigns(const uint8_t* bits, uint8_t* positive, Index rows, Index columns) {
   const Index bytes = CeilDiv(columns, 8);
   for (Index row = 0; row < rows; ++row, bits += bytes, positive += columns) {
     // Each of eight copies of the byte keeps a different bit.

@@ -11,6 +11,7 @@ template <class Source, Format kFormat>
 struct Reader {
   static constexpr int kPerWord = ElementsPerWord(kFormat), kBits = 32 / kPerWord;
   static constexpr uint32_t kFlip = kFormat == Format::kFlippedBytes ? 0x80808080 : 0;
+  static constexpr bool kRoundsPairs = sizeof(Source) == 4 && kPerWord == 2;
 
   // One element in the low bits of each lane.
   template <class Lanes>
@@ -23,14 +24,16 @@ struct Reader {
     } else if constexpr (sizeof(Source) == 2) {
       return Widen(Load<Halves>(from, lanes));
     } else {
-      const Words rounded = RoundToUpperHalf(LoadFloats(from, lanes));
-      return kPerWord == 2 ? rounded >> 16 : rounded & 0xFFFF0000;
+      return RoundToUpperHalf(LoadFloats(from, lanes)) & 0xFFFF0000;
     }
   }
 
   // One word for each of several neighbouring outer indices, of which `depth` elements remain.
   template <class Lanes>
   static Words Across(const Source* from, Index stride, Index depth, Lanes lanes) {
+    if constexpr (kRoundsPairs) {
+      return ToPairs(LoadFloats(from, lanes), depth > 1 ? LoadFloats(from + stride, lanes) : Vec{});
+    }
     Words words = Elements(from, lanes);
     for (int i = 1; i < kPerWord; ++i) {
       if (i < depth) words |= Elements(from + i * stride, lanes) << (i * kBits);
@@ -45,6 +48,10 @@ struct Reader {
       return whole ? Elements(from, Whole{}) : Elements(from, int(depth));
     } else if constexpr (sizeof(Source) * kPerWord == kWordBytes) {
       return (whole ? Load<Words>(from) : Load<Words>(from, int(depth))) ^ kFlip;
+    } else if constexpr (kRoundsPairs) {
+      if (whole) return ToBfloat16s(LoadFloats(from, Whole{}), LoadFloats(from + kLanes, Whole{}));
+      const Vec high = depth > kLanes ? LoadFloats(from + kLanes, int(depth - kLanes)) : Vec{};
+      return ToBfloat16s(LoadFloats(from, int(Min(depth, kLanes))), high);
     } else {
       if (whole) return Join(ToHalves(Elements(from, Whole{})), ToHalves(Elements(from + kLanes, Whole{})));
       const Words high = depth > kLanes ? Elements(from + kLanes, int(depth - kLanes)) : Words{};
@@ -73,20 +80,32 @@ template <class Source, Format kFormat>
   };
   // The hardware does not fetch across rows that lie a page or more apart.
   const auto fetch = [&](Index outer, Index word) {
-    for (Index i = 0; i < kPerWord; ++i) __builtin_prefetch(from + (word * kPerWord + i) * pack.depth_stride + outer);
+    for (Index i = 0; i < kPerWord; ++i)
+      __builtin_prefetch(from + (word * kPerWord + i) * pack.depth_stride + outer, 0, 2);
   };
 
   const bool runs_along_depth = pack.depth_stride == 1 && (pack.outer_stride != 1 || !pack.to_panels);
   if (runs_along_depth && !pack.to_panels) {
-    for (Index outer = 0; outer < pack.outer; ++outer) {
-      for (Index word = 0; word < words; word += kLanes) Store(in_row(outer, word), along(outer, word));
-    }
+    // Rows may be very short, so all that can be is settled outside the loops.
+    constexpr Index kVector = kLanes * kPerWord;
+    const Index whole = pack.depth / kVector * kVector, rest = pack.depth % kVector;
+    const auto rows = [&](auto has_rest) {
+      for (Index outer = 0; outer < pack.outer; ++outer) {
+        const Source* const row = from + outer * pack.outer_stride;
+        for (Index i = 0; i < whole; i += kVector) Store(in_row(outer, i / kPerWord), Read::Along(row + i, kVector));
+        if (has_rest) Store(in_row(outer, whole / kPerWord), Read::Along(row + whole, rest));
+      }
+    };
+    rest ? rows(Count<true>{}) : rows(Count<false>{});
   } else if (runs_along_depth) {
     ForEachVector(pack.outer, [&](Index outer, auto lanes) {
       ForEachVector(words, [&](Index word, auto count) {
         Words square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = i < lanes ? along(outer + i, word) : Words{};
+        for (int i = 0; i < kLanes; ++i) {
+          __builtin_prefetch(from + (outer + kLanes + i) * pack.outer_stride + word * kPerWord, 0, 2);
+          square[i] = i < lanes ? along(outer + i, word) : Words{};
+        }
         Transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
@@ -102,11 +121,15 @@ template <class Source, Format kFormat>
       });
     }
   } else {
+    const bool far_apart = pack.depth_stride * sizeof(Source) >= 1024;
     ForEachVector(words, [&](Index word, auto count) {
       ForEachVector(pack.outer, [&](Index outer, auto lanes) {
         Words square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = i < count ? across(outer, word + i, lanes) : Words{};
+        for (int i = 0; i < kLanes; ++i) {
+          if (far_apart && outer * sizeof(Source) % 64 == 0) fetch(outer, word + kLanes + i);
+          square[i] = i < count ? across(outer, word + i, lanes) : Words{};
+        }
         Transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {

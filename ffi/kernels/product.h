@@ -57,6 +57,7 @@ struct Dot {
   Index c_row;
   Start start;
   Ahead ahead;
+  Matrix rounded = {};  // The bfloat16 that these sums will become, if any. Its lines are fetched meanwhile.
 };
 
 // Rows or columns so few that they would leave most of a vector's lanes empty.
@@ -84,6 +85,7 @@ enum class DotKind {
   kF32ByBf16,
   kF32ByPlainBf16,
   kBf16,
+  kBf16ByColumns,
   kUnsignedBytes,  // In a. Those of b have the other signedness, unless the kernel says otherwise.
   kSignedBytes,
   kInnerF32,

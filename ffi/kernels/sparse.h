@@ -13,8 +13,9 @@ constexpr int kSparseVectors = 8;
 constexpr Index kSparseColumns = kSparseVectors * kLanes, kMaskWords = 64;
 constexpr Index kFewestSparseRows = 32, kMostSparseRows = 128, kMostMasks = 16;
 
-// With AVX2 it ties with the tile at a quarter of zeros. Other widths have not been timed, and so ask for many more.
-constexpr double kLeastZeros = kLanes == 8 ? 0.35 : 0.65;
+// It ties with the tile at 25% of zeros on Zen 1, and at 30% on Zen 4. Cores with two multipliers of 512 bits need
+// more, and four lanes have not been timed.
+constexpr double kLeastZeros = kLanes == 8 ? 0.35 : kLanes == 16 ? 0.45 : 0.65;
 
 inline const float* RowOfA(const Dot& dot, Index row) {
   return reinterpret_cast<const float*>(dot.a + row * dot.a_row);

@@ -12,62 +12,6 @@ namespace {
 
 constexpr double kTolerance = 2e-5;
 
-// A strided, dilated convolution of one volume's first plane of outputs, which fill every other row of a wider image.
-// Its rows are pixels, and its batch the places in the window.
-void CheckConvolution(const Scope& scope, Random& random) {
-  const Index window[] = {random.Pick({1, 2}), random.Pick({1, 3}), random.Pick({1, 2, 3})};
-  const Index stride = random.Pick({1, 2}), dilation = random.Pick({1, 2});
-  const Index places = window[0] * window[1] * window[2];
-  const auto [height, width, channels, outputs] = random.Sizes<4>(scope.work / 20 / places + 100);
-  if (width == 0) return;
-  const Index line = (width * stride + window[2] * dilation) * channels;
-  const Index plane = (height * stride + window[1] * dilation) * line, out_line = (2 * width + 1) * outputs;
-  const Type compute = random.FloatType();
-  const Array x = random.Floats(window[0] * plane, random.FloatType());
-  // The kernel has one unused place after each row of the window.
-  const Index place = channels * outputs, kernel_line = (window[2] + 1) * place;
-  const Array kernel =
-      random.Floats(window[0] * window[1] * kernel_line, random.FloatType(), 1 / std::sqrt(places * channels + 1));
-  const Array bias = random.Floats(outputs), before = random.Floats(height * out_line, random.FloatType());
-
-  Values expected = before.values;
-  const Values seen_x = Rounded(x.values, compute), seen_kernel = Rounded(kernel.values, compute);
-  for (Index pixel = 0; pixel < height * width; ++pixel) {
-    const Index row = pixel / width, column = pixel % width;
-    double* const own = expected.data() + row * out_line + column * outputs;
-    std::copy_n(bias.values.begin(), outputs, own);
-    for (Index entry = 0; entry < places; ++entry) {
-      const Index d = entry / window[2] / window[1], h = entry / window[2] % window[1], w = entry % window[2];
-      const Index from = d * plane + (row * stride + h * dilation) * line + (column * stride + w * dilation) * channels;
-      const Index weights = (d * window[1] + h) * kernel_line + w * place;
-      for (Index i = 0; i < place; ++i) own[i % outputs] += seen_x[from + i / outputs] * seen_kernel[weights + i];
-    }
-  }
-
-  const Gaps gaps{.a_rows = {width, stride * (line - width * channels)},
-                  .out_rows = {width, out_line - width * outputs},
-                  .a_entries = {{window[2], dilation * (line - window[2] * channels)},
-                                {window[2] * window[1], plane - window[1] * dilation * line}},
-                  .b_entries = {{window[2], place}, {}}};
-  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
-    const Pointer out = memory.Writable(before);
-    const EpilogueStep steps[] = {ActivationStep{Activation::kNone, memory.Input(bias).as<float>()}};
-    const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
-    Multiply(backend, team,
-             {.rows = height * width,
-              .columns = outputs,
-              .depth = channels,
-              .batch = places,
-              .compute = compute,
-              .a = {memory.Input(x), stride * channels, 1, dilation * channels},
-              .b = {memory.Input(kernel), 1, outputs, place},
-              .out = {out, outputs},
-              .epilogue = epilogue,
-              .gaps = &gaps});
-    ExpectClose("out", out, expected, kTolerance);
-  });
-}
-
 // A left operand that runs along its rows, with few columns, an epilogue and an output with a wider stride.
 void CheckThinProduct(const Scope& scope, Random& random) {
   const Index columns = 1 + random.Below(12), rows = columns + 1 + random.Below(70);
@@ -140,7 +84,6 @@ void CheckPrefetch(const Scope& scope) {
 
 void TestGemm(const Scope& scope) {
   ForEachCase(scope, [&](Random& random) {
-    CheckConvolution(scope, random);
     CheckThinProduct(scope, random);
     CheckPackedBytes(scope, random);
   });

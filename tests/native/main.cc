@@ -31,7 +31,7 @@ void TestEmulatedLayers(const Scope& scope) {
     return;
   }
   const Emulator emulator;
-  for (const auto test : {TestGemm, TestDense, TestBrgemm, TestRecurrent, TestWindows}) {
+  for (const auto test : {TestDense, TestBrgemm, TestRecurrent, TestWindows}) {
     const Traps before = emulator.traps();
     test({{&BackendNamed("avx512_bf16"), &BackendNamed("amx")}, scope.cases / 3, 4e4, scope.gap});
     Expect(Includes(CpuFeatures(), kAvx512Bf16) || emulator.traps().vectors > before.vectors,

@@ -37,7 +37,7 @@ std::vector<Link> Links(const Geometry& geometry) {
 
 // Any sizes are valid, since what lies outside the input is padding.
 Geometry AnyGeometry(Random& random, bool dilates) {
-  Geometry geometry{random.Pick({0, 1, 1, 2, 2, 3}), {}};
+  Geometry geometry{random.Pick({0, 1, 1, 2, 2, 3, 4, 9}), {}};
   for (int i = random.Pick({0, 1, 1, 2}); i < kAxes; ++i) {
     Axis& axis = geometry.axes[i];
     axis.input = random.Below(3 + 7 * i) + !random.OneIn(20), axis.window = random.Pick({1, 2, 3, 3, 4});
@@ -84,8 +84,39 @@ Conv FastConv(Random& random) {
   return conv;
 }
 
-void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool all_float32) {
-  const auto any_type = [&] { return all_float32 ? Type::kF32 : random.FloatType(); };
+// Read in place, and large enough in one way to be cut: long lines, many lines or images, or slabs of the weights.
+Conv InPlaceConv(Random& random, Type compute, int way) {
+  Conv conv{{random.Pick({4, 9}), {}}, 1, 4, 13 + random.Below(8), compute, true, random.AnyActivation(), {}, {}, {}};
+  const Index sides[][2] = {{1, 700}, {30, 13}, {2, 2}, {1, 2}};
+  for (int i : {1, 2}) conv.geometry.axes[i] = {sides[way][i - 1], sides[way][i - 1], 3, 1, 1, 1, 1};
+  if (way == 2) conv.geometry.batch = 147;
+  if (way == 3) conv.inputs = RoundUp(L2Bytes() / 2 / (9 * 128 * SizeOf(compute)), 2), conv.outputs = 131;
+  return conv;
+}
+
+// All three passes take one multiply-add for each term that lies inside the image, and none for the padding.
+void CheckPaddingIsFree(const Scope& scope) {
+  static Index multiply_adds;
+  Backend backend = *scope.backends.front();
+  DotKernel spies[] = {*backend.Find(DotKind::kF32), *backend.Find(DotKind::kF32ByColumns)};
+  for (DotKernel& spy : spies) {
+    spy.run = [](const Dot& dot) { multiply_adds += dot.rows * dot.columns * dot.words * dot.batch; };
+    backend.Add(spy);
+  }
+  const Axis axis{7, 4, 3, 2, 1, 1, 1};
+  std::vector<float> read(1 << 14), written(read.size());
+  const Pointer in{read.data()}, out{written.data()};
+  const Conv conv{{8, {{}, axis, axis}}, 1, 8, 16, Type::kF32, true, Activation::kNone, in, in, {}};
+  Team alone;
+  multiply_adds = 0;
+  ConvForward(backend, alone, conv, nullptr, out);
+  ConvBackward(backend, alone, conv, {in, {}, out, out, {}});
+  Expect(multiply_adds == 3 * Index(Links(conv.geometry).size()) * conv.inputs * conv.outputs,
+         "padding was multiplied");
+}
+
+void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_type) {
+  const auto any_type = [&] { return one_type ? layer.compute : random.FloatType(); };
   const Geometry& geometry = layer.geometry;
   const Index inputs = layer.groups * layer.inputs, outputs = layer.groups * layer.outputs;
   const Index depth = geometry.places() * layer.inputs;
@@ -179,12 +210,18 @@ void CheckPools(const Scope& scope, Random& random) {
 
 void TestWindows(const Scope& scope) {
   ForEachCase(scope, [&](Random& random) {
-    CheckConv(scope, random, AnyConv(random, scope.work), false);
+    const Conv conv = AnyConv(random, scope.work);
+    CheckConv(scope, random, conv, random.Coin());
     CheckPools(scope, random);
   });
   Scope few = scope;
   few.cases = 1 + scope.cases / 50;
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FastConv(random), true); });
+  CheckPaddingIsFree(scope);
+  Random random(0);
+  for (int way = 0; way < 4 && scope.work >= 1e6; ++way) {
+    for (const Type type : {Type::kF32, Type::kBf16}) CheckConv(scope, random, InPlaceConv(random, type, way), true);
+  }
 }
 
 }  // namespace jax_xsmm

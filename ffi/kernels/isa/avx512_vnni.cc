@@ -28,6 +28,8 @@ struct ByteProduct : IntegerProduct {
   if (rows % 2) Store(to, _mm256_maskz_expand_epi16(*masks, Load<__m256i>(values)));
 }
 
+void Upgrade(VectorKernels& kernels) { kernels.expand = Vbmi2Expand; }
+
 constexpr DotKernel kDots[] = {
     DotKernelOf<ByteProduct<true>>(DotKind::kUnsignedBytes, Format::kBytes, Format::kBytes, kAvx512Vnni),
     DotKernelOf<ByteProduct<false>>(DotKind::kSignedBytes, Format::kBytes, Format::kBytes, kAvx512Vnni)};
@@ -35,10 +37,8 @@ constexpr DotKernel kDots[] = {
 }  // namespace
 
 namespace isa {
-extern constinit const InstructionSet avx512_vnni = {.name = "avx512_vnni",
-                                                     .needs = kVectorFeatures | kAvx512Vnni,
-                                                     .dots = kDots,
-                                                     .expand = {kAvx512Vbmi2, Vbmi2Expand}};
+extern constinit const InstructionSet avx512_vnni = {
+    .name = "avx512_vnni", .needs = kVectorFeatures | kAvx512Vnni, .dots = kDots, .upgrade = {kAvx512Vbmi2, Upgrade}};
 }
 
 }  // namespace jax_xsmm

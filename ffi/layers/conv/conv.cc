@@ -34,7 +34,7 @@ Sweep AdjointSweep(const Conv& conv, Pointer dz) {
 const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
   if (sweep.inputs == 1 && sweep.outputs == 1) return kDepthwise;
   const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
-  return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPatches;
+  return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPhases;
 }
 
 void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep& sweep, const ConvOutput& output) {

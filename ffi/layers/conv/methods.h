@@ -43,7 +43,7 @@ struct Method {
   void (*kernel_gradient)(const Backend&, Team&, const Sweep&, Pointer dz, Pointer dkernel);
 };
 
-extern const Method kByPatches;  // Any convolution, as products with the pixels that a block of outputs reads.
+extern const Method kByPhases;   // Any convolution.
 extern const Method kDepthwise;  // One input and one output in each group.
 extern const Method kWinograd;   // Where WinogradPays, on float32 arrays.
 

@@ -5,7 +5,7 @@
 
 #include "gemm/blocking.h"
 #include "gemm/weights.h"
-#include "layers/conv/methods.h"
+#include "layers/conv/phases.h"
 
 namespace jax_xsmm {
 namespace {
@@ -104,40 +104,11 @@ class Patches {
   const Index run_taps_, run_, padded_run_, runs_;
 };
 
-// The kernel's rows for a phase, as panels for each group.
-class PhaseWeights {
- public:
-  PhaseWeights(const Backend& backend, Team& team, const Sweep& sweep, const Patches& patches)
-      : per_word_(ElementsPerWord(patches.format())),
-        panel_stride_((patches.depth() / per_word_ | 1) * kPanel * per_word_),
-        panels_(CeilDiv(sweep.outputs, kPanel)),
-        buffer_(sweep.groups * panels_ * panel_stride_, patches.type()) {
-    constexpr Index kColumns = 4 * kPanel;
-    const Index pieces = CeilDiv(sweep.outputs, kColumns);
-    team.For(sweep.groups * pieces, [&](Index task) {
-      const Index group = task / pieces, column = task % pieces * kColumns;
-      patches.ForEachRun([&](Index depth, Index place, Index count) {
-        const Operand from = sweep.KernelAt(place, group).From(column, 0);
-        backend.pack({from.data, std::min(kColumns, sweep.outputs - column), count, from.outer_stride,
-                      from.depth_stride, patches.format(), true, (*this)[group].From(column, depth).data.as<char>(),
-                      panel_stride_ * SizeOf(patches.type())});
-      });
-    });
-  }
-
-  Operand operator[](Index group) const {
-    return Operand::Panels(buffer_.pointer() + group * panels_ * panel_stride_, panel_stride_);
-  }
-
- private:
-  const Index per_word_, panel_stride_, panels_;
-  const Scratch buffer_;
-};
-
 void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase,
                    const ConvOutput& output) {
   const Patches patches(backend, sweep, phase);
-  const PhaseWeights weights(backend, team, sweep, patches);
+  const PhaseWeights weights(backend, team, sweep, patches.format(), patches.depth(),
+                             [&](auto body) { patches.ForEachRun(body); });
   const Index block = EvenPiece(phase.pixels(), patches.BlockPixels(96)), columns = sweep.outputs;
   team.Split(CeilDiv(phase.pixels(), block), [&](Index index, Team& share) {
     const Index first = index * block, end = std::min(phase.pixels(), first + block);
@@ -164,17 +135,10 @@ void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const
   });
 }
 
-void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
-  WindowPhases(sweep.geometry).ForEach([&](const WindowPhase& phase) {
-    ConvolvePhase(backend, team, sweep, phase, output);
-  });
-}
-
-// Adds one part's share of a phase's pixels to its sums.
-void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, Pointer dz,
-                      Index part, Index parts, Matrix sums) {
+void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase,
+                      const GradientPart& part) {
   const Patches patches(backend, sweep, phase);
-  const Index begin = phase.pixels() * part / parts, end = phase.pixels() * (part + 1) / parts;
+  const Index begin = phase.pixels() * part.index / part.parts, end = phase.pixels() * (part.index + 1) / part.parts;
   if (begin == end || patches.depth() == 0) return;
   const Index block = EvenPiece(end - begin, team.size() > 1 ? std::clamp(128 * team.size(), 512, 2048)
                                                              : std::min<Index>(patches.BlockPixels(128), 256));
@@ -189,7 +153,7 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
         const Index done = index * piece, stop = first + std::min(count, done + piece);
         patches.Gather(group, first + done, stop, rows.pointer() + done * stride);
         phase.ForEachLine(first + done, stop, [&](const Line& line) {
-          backend.pack({dz + phase.Output(line) * channels + group * sweep.outputs, line.count, sweep.outputs,
+          backend.pack({part.dz + phase.Output(line) * channels + group * sweep.outputs, line.count, sweep.outputs,
                         phase.width.output_step * channels, 1, patches.format(), false,
                         (gradients.pointer() + (done + line.done) * dz_stride).as<char>(),
                         dz_stride * SizeOf(patches.type())});
@@ -204,7 +168,7 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
                   .compute = patches.type(),
                   .a = Operand::ByColumns(x.From(0, column)),
                   .b = Operand::ByColumns({gradients.pointer(), dz_stride}),
-                  .out = sums.From(place * sweep.inputs, group * sweep.outputs),
+                  .out = part.sums.From(place * sweep.inputs, group * sweep.outputs),
                   .start = Start::kAdd});
       };
       patches.IsWholeKernel() ? add(0, 0, patches.depth()) : patches.ForEachRun(add);
@@ -212,25 +176,8 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
   }
 }
 
-// Each thread sums a gradient of its own while that fits its cache. Larger ones are shared out by the products.
-void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
-  const Index rows = sweep.geometry.places() * sweep.inputs, columns = sweep.groups * sweep.outputs;
-  const bool small = rows * columns * kWordBytes <= L2Bytes();
-  const Index parts =
-      small ? PartsWithSums(std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()), rows * columns) : 1;
-  const GradientSum total(dkernel, rows, columns, parts);
-  const WindowPhases phases(sweep.geometry);
-  team.Split(parts, [&](Index part, Team& share) {
-    total.Zero(part);
-    phases.ForEach([&](const WindowPhase& phase) {
-      AddPhaseGradient(backend, share, sweep, phase, dz, part, parts, total.Part(part));
-    });
-  });
-  total.Finish(backend, team);
-}
-
 }  // namespace
 
-constinit const Method kByPatches = {Convolve, KernelGradient};
+constinit const PhaseMethod kGathered = {ConvolvePhase, AddPhaseGradient};
 
 }  // namespace jax_xsmm

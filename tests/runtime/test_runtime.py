@@ -253,20 +253,22 @@ def test_a_jaxlib_older_than_the_extensions_headers_is_refused_and_goes_on_worki
 def test_kept_memory_is_not_faulted_in_again_and_huge_pages_can_be_declined():
     program = """
         import resource, jax, jax_xsmm as jx, numpy as np
-        step, x = jax.jit(jx.layer_norm), np.ones((2048, 5000), np.float32)
+        print({})
+        step, x = jax.jit(jx.layer_norm), jax.device_put(np.ones((2048, 5000), np.float32))
 
         def faults():
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             step(x).block_until_ready()
             return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-        x = jax.device_put(x)
-        print(min(faults() for _ in range(4)), jx.keep_memory(), min(faults() for _ in range(6)))
+        print(min(faults() for _ in range(20)))  # The heap takes a few steps to settle.
         y = step(x).block_until_ready()
         print(open("/proc/self/smaps").read().count(" hg"))
     """
-    before, took_effect, after, advised = output_of(program, JAX_XSMM_HUGE_PAGES="0", NUMPY_MADVISE_HUGEPAGE="0")
-    assert took_effect == "True" and int(after) < int(before) / 4 and advised == "0"
+    declined = {"JAX_XSMM_HUGE_PAGES": "0", "NUMPY_MADVISE_HUGEPAGE": "0"}
+    _, without, _ = output_of(program.format(None), **declined)
+    took_effect, kept, advised = output_of(program.format("jx.keep_memory()"), **declined)
+    assert took_effect == "True" and int(kept) < int(without) / 4 and advised == "0"
 
 
 def test_empty_arrays_with_a_huge_axis_take_no_time():

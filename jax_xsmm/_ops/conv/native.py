@@ -8,50 +8,49 @@ import jax.numpy as jnp
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
-from jax_xsmm._core.operation import Names, Operand, Role, zeros_among
+from jax_xsmm._core.operation import Names, Operand, Operation, Role, zeros_among
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.conv import equations, spec
 from jax_xsmm._ops.product.bases import Bilinear, FusedLayer
 from jax_xsmm._ops.product.equations import rounded
 
-# XLA's convolutions are calls too, and inside a loop their gradients are very slow at any size.
-_LEAST_WORK = 0
 # With fewer outputs than this for each channel, products are too narrow, and it pays to repeat the channels instead.
 _LEAST_MULTIPLIER = 16
 
 
-def _work(filter: spec.Filter, batch: int) -> float:
-    taps = filter.geometry.volume("window") * filter.inputs / filter.groups / filter.geometry.volume("input_dilation")
-    return batch * filter.geometry.volume("outputs") * (taps + 4) * filter.outputs
-
-
-def _slide(call: NativeCall, which: str, filter: spec.Filter, operands: Arrays, results: Specs, **codes: int) -> Arrays:
-    options = {"geometry": filter.geometry.attribute, "feature_groups": filter.groups, "exact": int(filter.exact)}
-    return call(f"conv_{which}", operands, results, **options, **codes)
-
-
 @dataclasses.dataclass(frozen=True)
-class Convolution(Bilinear):
-    """A bare convolution, or one of its gradients."""
-
+class _Sliding(Operation):
     PRODUCT = jax.lax.conv_general_dilated_p
 
     filter: spec.Filter
-    least_work: float = dataclasses.field(default=_LEAST_WORK, kw_only=True, repr=False)
+    # XLA's convolutions are calls too, and inside a loop their gradients are very slow at any size.
+    least_work: float = dataclasses.field(default=0, kw_only=True, repr=False)
+
+    def _batch(self, operands: Specs | Arrays) -> int:
+        return operands["x" if "x" in operands else "y"].shape[0]
+
+    def work(self, operands: Specs) -> float:
+        filter, volume = self.filter, self.filter.geometry.volume
+        taps = volume("window") * filter.inputs / filter.groups / volume("input_dilation")
+        return self._batch(operands) * volume("outputs") * (taps + 4) * filter.outputs
+
+    def _slide(self, call: NativeCall, which: str, operands: Arrays, results: Specs, **codes: int) -> Arrays:
+        filter = self.filter
+        options = {"geometry": filter.geometry.attribute, "feature_groups": filter.groups, "exact": int(filter.exact)}
+        return call(f"conv_{which}", operands, results, **options, **codes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(_Sliding, Bilinear):
+    """A bare convolution, or one of its gradients."""
 
     @property
     def name(self) -> str:
         return "convolution"
 
-    def _batch(self, operands: Specs | Arrays) -> int:
-        return operands["y" if self.result == "x" else "x"].shape[0]
-
     def shapes(self, operands: Specs) -> Specs:
         return {self.result: Spec(self.filter.shapes(self._batch(operands))[self.result], self.out_dtype)}
-
-    def work(self, operands: Specs) -> float:
-        return _work(self.filter, self._batch(operands))
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         def convolve(factors: Arrays) -> jax.Array:
@@ -66,17 +65,12 @@ class Convolution(Bilinear):
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         which, given, results = self.as_layer_pass(operands, outputs)
         codes = {"activation": 0, "compute": NATIVE_FLOATS.index(self.compute)}
-        (array,) = _slide(call, which, self.filter, given, results, **codes).values()
+        (array,) = self._slide(call, which, given, results, **codes).values()
         return {self.result: array}
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv(FusedLayer):
-    PRODUCT = jax.lax.conv_general_dilated_p
-
-    filter: spec.Filter
-    least_work: float = dataclasses.field(default=_LEAST_WORK, kw_only=True, repr=False)
-
+class Conv(_Sliding, FusedLayer):
     @property
     def name(self) -> str:
         return "conv"
@@ -95,9 +89,6 @@ class Conv(FusedLayer):
         shape = self.filter.shapes(operands["x"].shape[0])["y"]
         return {"y": Spec(shape, self.out_dtype), "kept": Spec(shape, FLOAT32)}
 
-    def work(self, operands: Specs) -> float:
-        return _work(self.filter, operands["x"].shape[0])
-
     @property
     def _bare(self) -> Convolution:
         return Convolution("y", self.compute, self.filter)
@@ -111,7 +102,7 @@ class Conv(FusedLayer):
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         bias = {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
-        return _slide(call, "forward", self.filter, operands | bias, outputs, **self._attributes)
+        return self._slide(call, "forward", operands | bias, outputs, **self._attributes)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = only(arrays, "dy"), only(wanted, "dx", "dkernel")
@@ -124,7 +115,7 @@ class Conv(FusedLayer):
             operands["x"] = arrays["x"]
         if "dx" in wanted:
             operands["kernel"] = arrays["kernel"]
-        gradients = _slide(call, "backward", self.filter, operands, results, **self._attributes)
+        gradients = self._slide(call, "backward", operands, results, **self._attributes)
         return {name: gradients[name].astype(dtype) for name, (_, dtype) in wanted.items()}
 
 

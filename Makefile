@@ -40,7 +40,7 @@ sanitize: $(VENV)/installed
 	$(BIN)/pytest -q -m slow tests/native -k gcc_address
 
 check: $(VENV)/installed
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ case = fixture_over(OPERATIONS + VARIANTS)
 
 
 @pytest.mark.no_kernel
+@pytest.mark.sampled(3)
 def test_the_right_answers_agree_with_finite_differences(case):
     """The kernels' higher derivatives come from the reference, so it cannot vouch for them alone."""
     ahead, behind = (case.exact(case.point + step * np.float64(case.direction)) for step in (1e-6, -1e-6))

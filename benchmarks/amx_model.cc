@@ -43,6 +43,14 @@ struct ModelledTiles {
   }
 };
 
+// This file is built to leave r15 to the products, but its callers are not.
+void ModelledDot(const Dot& dot) {
+  Index saved;
+  asm volatile("mov %%r15, %0" : "=r"(saved));
+  TileDot<ModelledTiles, DotKind::kBf16>(dot);
+  asm volatile("mov %0, %%r15" ::"r"(saved));
+}
+
 double BestSeconds(FunctionRef<void()> body) {
   std::chrono::duration<double> best = std::chrono::hours(1);
   for (int round = 0; round < kRounds; ++round) {
@@ -63,7 +71,10 @@ double CyclesPerSecond() {
 
 class Model {
  public:
-  explicit Model(const Backend& vectors) : backend_(vectors) { backend_.Add(kTiles); }
+  explicit Model(const Backend& vectors) : backend_(vectors) {
+    tiles_.run = ModelledDot;
+    backend_.Add(tiles_);
+  }
 
   void DenseStep(Index rows, Index inputs, Index outputs) {
     const Pointer y = Array(rows * outputs), bias = Array(outputs, Type::kF32);
@@ -115,8 +126,6 @@ class Model {
   }
 
  private:
-  static constexpr DotKernel kTiles = TileKernel<ModelledTiles, DotKind::kBf16>(Format::kBf16Pairs);
-
   Pointer Array(Index size, Type type = Type::kBf16) {
     std::vector<float> values(size);
     std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random_); });
@@ -132,6 +141,7 @@ class Model {
     std::printf("| %.2f | %.2f | %.0f%% |\n", peak / 1e6, cycles / 1e6, 100 * peak / cycles);
   }
 
+  DotKernel tiles_ = TileKernel<ModelledTiles, DotKind::kBf16>(Format::kBf16Pairs);
   Backend backend_;
   Team team_;
   std::mt19937 random_;

@@ -10,7 +10,7 @@ namespace {
 // The left operand is read again for each block of the right, which must be this wide to pay for that.
 constexpr Index kLeastBlockColumns = 8 * kPanel;
 constexpr Index kEpilogueBytes = 48 << 10;  // Of the sums of such a block, which the epilogue should find in cache.
-constexpr Index kDeepestBytes = 4096;  // Of a row of the left operand, so that a tile's rows stay in the first cache.
+constexpr Index kDeepestBytes = 4096;       // Of a block's depth, so that a tile's rows of the left operand stay in L1.
 constexpr Index kDepthStep = kPanel * kWordBytes;  // Whole vectors and tiles of words, even if the elements are bytes.
 constexpr double kWorkPerTask = 1e5;  // Multiply-adds that outweigh handing a task to a thread that is waiting for it.
 

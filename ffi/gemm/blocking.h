@@ -9,6 +9,9 @@ namespace jax_xsmm {
 // With this few rows a product is bound by memory, so the right operand is read in the order that it lies in.
 constexpr Index kStreamingRows = 12;
 
+// Beyond this depth, blocks are summed apart to limit rounding.
+constexpr Index kLongSum = 4096;
+
 // Shorter rows of sums lie without gaps, so that element-wise work can take several as one.
 constexpr Index kShortRow = 2 * kPanel;
 

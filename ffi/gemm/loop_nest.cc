@@ -13,7 +13,6 @@ namespace {
 
 constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on several threads.
 constexpr Index kMostSharedBytes = 64 << 20;
-constexpr Index kLongSum = 4096;      // Beyond this depth, blocks are summed apart to limit rounding.
 constexpr Index kLeastSlabRows = 96;  // Each slab packs b again.
 constexpr Index kOneBlock = 1 << 15;  // Elements of b that stay in any core's cache.
 
@@ -173,10 +172,6 @@ class Product {
     }
   }
 
-  void PackRowsOfA(Index row, Index rows, const Depth& depth, char* to, Index to_batch) const {
-    PackEntries(A(row, depth), rows, depth, engine_.a, false, to, a_row_, to_batch);
-  }
-
   void PackAllOfA(Team& team) const {
     // Pieces that are long the way that the source runs.
     const bool along = gemm_.a.depth_stride == 1;
@@ -184,8 +179,9 @@ class Product {
     const Index across = CeilDiv(gemm_.depth, deep), down = CeilDiv(rows_, height);
     const auto pack = [&](Index piece) {
       const Index begin = piece % across * deep, row = piece / across % down * height, entry = piece / across / down;
-      PackRowsOfA(first_row_ + row, std::min(height, rows_ - row),
-                  {entry, 1, begin, std::min(gemm_.depth, begin + deep)}, SharedA(first_row_ + row, begin, entry), 0);
+      const Depth depth{entry, 1, begin, std::min(gemm_.depth, begin + deep)};
+      PackEntries(A(first_row_ + row, depth), std::min(height, rows_ - row), depth, engine_.a, false,
+                  SharedA(first_row_ + row, begin, entry), a_row_, 0);
     };
     Team alone;
     (rows_ * gemm_.depth * gemm_.batch < kSharedPacking ? alone : team).For(across * down * gemm_.batch, pack);
@@ -206,7 +202,7 @@ class Product {
       dot.a = SharedA(row, depth.begin, depth.entry), dot.a_row = a_row_, dot.a_batch = rows_ * a_row_;
     } else {
       dot.a = buffer, dot.a_row = a_row_, dot.a_batch = dot.rows * a_row_;
-      PackRowsOfA(row, dot.rows, depth, buffer, dot.a_batch);
+      PackEntries(A(row, depth), dot.rows, depth, engine_.a, false, buffer, a_row_, dot.a_batch);
     }
   }
 

@@ -33,12 +33,13 @@ struct Reader {
   static Words Across(const Source* from, Index stride, Index depth, Lanes lanes) {
     if constexpr (kRoundsPairs) {
       return ToPairs(LoadFloats(from, lanes), depth > 1 ? LoadFloats(from + stride, lanes) : Vec{});
+    } else {
+      Words words = Elements(from, lanes);
+      for (int i = 1; i < kPerWord; ++i) {
+        if (i < depth) words |= Elements(from + i * stride, lanes) << (i * kBits);
+      }
+      return words ^ kFlip;  // Flipped padding is harmless: the other operand's is zero.
     }
-    Words words = Elements(from, lanes);
-    for (int i = 1; i < kPerWord; ++i) {
-      if (i < depth) words |= Elements(from + i * stride, lanes) << (i * kBits);
-    }
-    return words ^ kFlip;  // Flipped padding is harmless: the other operand's is zero.
   }
 
   // Consecutive words of one outer index.

@@ -67,7 +67,8 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: 
 
 def _row_major(aval: Any) -> list[int]:
     """The axes, innermost first. When jaxlib 0.10 reshapes bfloat16, it puts those of size 1 last, or else copies."""
-    return sorted(reversed(range(aval.ndim)), key=lambda axis: aval.dtype == BFLOAT16 and bool(aval.shape[axis] == 1))
+    reorders = aval.dtype == BFLOAT16 and 0 not in aval.shape  # XLA divides by zero when it reorders an empty array.
+    return sorted(reversed(range(aval.ndim)), key=lambda axis: reorders and bool(aval.shape[axis] == 1))
 
 
 def _lower(

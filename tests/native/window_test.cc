@@ -37,7 +37,7 @@ std::vector<Link> Links(const Geometry& geometry) {
 
 // Any sizes are valid, since what lies outside the input is padding.
 Geometry AnyGeometry(Random& random, bool dilates) {
-  Geometry geometry{random.Pick({0, 1, 1, 2, 2, 3, 4, 9}), {}};
+  Geometry geometry{random.Pick({0, 1, 1, 2, 2, 3, 4, 9, 23}), {}};
   for (int i = random.Pick({0, 1, 1, 2}); i < kAxes; ++i) {
     Axis& axis = geometry.axes[i];
     axis.input = random.Below(3 + 7 * i) + !random.OneIn(20), axis.window = random.Pick({1, 2, 3, 3, 4});
@@ -90,7 +90,8 @@ Conv InPlaceConv(Random& random, Type compute, int way) {
   const Index sides[][2] = {{1, 700}, {30, 13}, {2, 2}, {1, 2}};
   for (int i : {1, 2}) conv.geometry.axes[i] = {sides[way][i - 1], sides[way][i - 1], 3, 1, 1, 1, 1};
   if (way == 2) conv.geometry.batch = 147;
-  if (way == 3) conv.inputs = RoundUp(L2Bytes() / 2 / (9 * 128 * SizeOf(compute)), 2), conv.outputs = 131;
+  if (way == 3)
+    conv.inputs = std::min<Index>(RoundUp(L2Bytes() / 2 / (9 * 128 * SizeOf(compute)), 2), 454), conv.outputs = 131;
   return conv;
 }
 
@@ -219,6 +220,9 @@ void TestWindows(const Scope& scope) {
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FastConv(random), true); });
   CheckPaddingIsFree(scope);
   Random random(0);
+  const Axis padded{3, 3, 3, 1, 1, 1, 1};  // With enough images for the rows of AMX's tiles.
+  CheckConv(scope, random, {{23, {{}, padded, padded}}, 1, 12, 18, Type::kBf16, true, Activation::kNone, {}, {}, {}},
+            true);
   for (int way = 0; way < 4 && scope.work >= 1e6; ++way) {
     for (const Type type : {Type::kF32, Type::kBf16}) CheckConv(scope, random, InPlaceConv(random, type, way), true);
   }

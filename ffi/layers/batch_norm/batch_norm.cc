@@ -55,7 +55,8 @@ class Tables {
   // One table spans all the channel blocks if their runs would leave vectors half empty, or are short and it is small.
   static bool SpansBlocks(const NormShape& shape) {
     const Index run = shape.inner * shape.block_channels, table = run * shape.channel_blocks;
-    return shape.channel_blocks > 1 && (run < 32 || shape.inner == 1 || (run <= 128 && table <= 1024));
+    const Index most = std::clamp<Index>(32 * shape.examples * shape.outer, 1024, 4096);
+    return shape.channel_blocks > 1 && (run < 32 || shape.inner == 1 || (run <= 128 && table <= most));
   }
 
   // Returns the size of a table.

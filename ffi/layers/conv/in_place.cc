@@ -25,7 +25,12 @@ struct Pitches {
 };
 
 // Whether the taps of a line of the window read one run of memory, whichever way round.
-bool JoinsTaps(const Sweep& sweep, const Comb& width) { return sweep.groups == 1 && std::abs(width.tap_stride) == 1; }
+bool TapsAdjoin(const Sweep& sweep, const Comb& width) { return sweep.groups == 1 && std::abs(width.tap_stride) == 1; }
+
+// And whether their rows of the kernel are one run too, in the same order.
+bool TapsAdjoinInOrder(const Sweep& sweep, const Comb& width) {
+  return TapsAdjoin(sweep, width) && width.tap_stride == 1 && width.place_step == 1;
+}
 
 TileSize TileOf(const Backend& backend, Type type) {
   return backend.Find(type == Type::kBf16 ? DotKind::kBf16 : DotKind::kF32)->tile;
@@ -121,7 +126,7 @@ class Forward {
     const Comb::Segment &deep = phase_.depth.SegmentOf(part.depth), &high = height.SegmentOf(part.height);
     const Index taps = wide.end_tap - wide.first_tap, lines = high.end_tap - high.first_tap;
     const Index w = width.tap_stride < 0 ? wide.end_tap - 1 : wide.first_tap;
-    const bool joins = JoinsTaps(sweep_, width);
+    const bool joins = TapsAdjoin(sweep_, width);
     Gemm gemm{};
     if (taps == 0 || lines == 0 || deep.first_tap == deep.end_tap) return body(gemm);
     gemm.compute = sweep_.compute, gemm.depth = (joins ? taps : 1) * sweep_.inputs, gemm.batch = joins ? lines : taps;
@@ -179,6 +184,7 @@ class Gradient {
     ListPieces(threads);
   }
 
+  // All parts have teams of one size, and so cut the batch into the same boxes.
   void Run(Team& team) const {
     const bool pairs = sweep_.compute == Type::kBf16;
     const Index batch = CeilDiv(sweep_.geometry.batch, 1 + pairs), height = phase_.height.outputs,
@@ -224,7 +230,7 @@ class Gradient {
 
   void ListPieces(int threads) {
     const Comb& width = phase_.width;
-    const bool joins = JoinsTaps(sweep_, width) && width.tap_stride == 1 && width.place_step == 1;
+    const bool joins = TapsAdjoinInOrder(sweep_, width);
     const Index lines = phase_.depth.taps * phase_.height.taps, all = sweep_.groups * phase_.taps() * sweep_.inputs;
     const Index most = threads == 1 ? all : RoundUp(CeilDiv(all, 2 * threads), TileOf(backend_, Type::kF32).rows);
     for (Index line = 0; line < sweep_.groups * lines; ++line) {
@@ -294,22 +300,27 @@ bool ConvolvesInPlace(const Backend& backend, const Sweep& sweep, const WindowPh
   if (sweep.x.type != sweep.compute || format == Format::kRoundedF32 || sweep.inputs % ElementsPerWord(format))
     return false;
   if (phase.IsPointwise() || phase.taps() == 0) return false;
-  const Index run = (JoinsTaps(sweep, phase.width) ? phase.width.taps : 1) * sweep.inputs / ElementsPerWord(format);
+  if (phase.taps() * sweep.inputs / ElementsPerWord(format) > kLongSum) return false;
+  const Index run = (TapsAdjoin(sweep, phase.width) ? phase.width.taps : 1) * sweep.inputs / ElementsPerWord(format);
   const Index slab_bytes = phase.taps() * sweep.inputs * std::min(sweep.outputs, 4 * kPanel) * SizeOf(sweep.compute);
   const Index rows = TileOf(backend, sweep.compute).rows;
   const bool fills_tiles = 3 * sweep.geometry.batch >= 2 * rows || phase.width.outputs >= 4 * rows;
   return fills_tiles && run >= 3 && slab_bytes <= L2Bytes() * 5 / 8;
 }
 
-bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase, Pointer dz) {
+bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase,
+                         const GradientPart& part) {
   const Geometry& geometry = sweep.geometry;
   const Index words = sweep.groups * (geometry.inputs() * sweep.inputs + geometry.outputs() * sweep.outputs);
-  const bool pairs_well = (geometry.batch % 2 == 0 || geometry.batch > 8) && words <= kPairedWords * geometry.batch;
-  const bool readable = sweep.compute == Type::kF32 ? sweep.x.type == Type::kF32 && dz.type == Type::kF32 : pairs_well;
+  // Whole images are interleaved, by each phase and by each part that takes any of their pixels.
+  const bool pairs_well = (geometry.batch % 2 == 0 || geometry.batch > 8) && words <= kPairedWords * geometry.batch &&
+                          geometry.outputs() <= 5 * phase.pixels() && geometry.batch >= 2 * part.parts;
+  const bool readable =
+      sweep.compute == Type::kF32 ? sweep.x.type == Type::kF32 && part.dz.type == Type::kF32 : pairs_well;
   if (!readable || !KernelByColumns(backend, sweep.compute)) return false;
   // Few outputs leave lanes empty, and the rows of many crowd a few sets of the cache.
   const Index most_outputs = (phase.taps() == 1 ? 8 : 32) * kPanel;
-  const bool joins = JoinsTaps(sweep, phase.width) && phase.width.segments.size() == 1;
+  const bool joins = TapsAdjoinInOrder(sweep, phase.width) && phase.width.segments.size() == 1;
   return (joins ? phase.width.taps : 1) * sweep.inputs >= 3 && sweep.outputs > kStreamingRows &&
          sweep.outputs <= most_outputs;
 }

@@ -41,8 +41,9 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
   team.Split(parts, [&](Index part, Team& share) {
     total.Zero(part);
     phases.ForEach([&](const WindowPhase& phase) {
-      const PhaseMethod& method = AddsGradientInPlace(backend, sweep, phase, dz) ? kInPlace : kGathered;
-      method.add_gradient(backend, share, sweep, phase, {dz, part, parts, total.Part(part)});
+      const GradientPart own{dz, part, parts, total.Part(part)};
+      (AddsGradientInPlace(backend, sweep, phase, own) ? kInPlace : kGathered)
+          .add_gradient(backend, share, sweep, phase, own);
     });
   });
   total.Finish(backend, team);

@@ -37,6 +37,7 @@ struct PhaseMethod {
 extern const PhaseMethod kGathered, kInPlace;
 
 bool ConvolvesInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase);
-bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase, Pointer dz);
+bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase,
+                         const GradientPart& part);
 
 }  // namespace jax_xsmm

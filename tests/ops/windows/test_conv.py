@@ -204,6 +204,17 @@ def test_empty_axes(x_shape, kernel_shape, padding):
     np.testing.assert_array_equal(dbias, x_shape[0] * outputs * (operands[2] > 0))
 
 
+def test_an_empty_bfloat16_batch_with_an_axis_of_size_one():
+    x, kernel = jnp.ones((0, 8, 8, 1), jnp.bfloat16), jnp.ones((3, 3, 1, 16), jnp.bfloat16)
+    dx, dkernel = jax.jit(lambda x, kernel, dy: jax.vjp(jx.conv, x, kernel)[1](dy))(x, kernel, jx.conv(x, kernel))
+    assert dx.shape == x.shape and not dkernel.any()
+
+
+def test_a_long_window_is_summed_in_blocks(backend):
+    y = jx.conv(jnp.full((4, 2048, 64), 0.1), jnp.ones((2048, 64, 1)), padding="VALID")
+    np.testing.assert_allclose(y, 2048 * 64 * 0.1, rtol=3e-5)
+
+
 def test_one_call_each_way_and_no_needless_gradient():
     def loss(kernel, x):
         return jx.conv(x, kernel, activation="relu").sum()

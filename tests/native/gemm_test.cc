@@ -46,7 +46,8 @@ void CheckThinProduct(const Scope& scope, Random& random) {
 
 // Every vector width must pack bytes, for the day that it gets an instruction that multiplies them.
 void CheckPackedBytes(const Scope& scope, Random& random) {
-  const auto [outer, depth] = random.Sizes<2>(1e4);
+  const auto sizes = random.Sizes<2>(1e4);
+  const Index outer = sizes[0], depth = sizes[1];  // Clang 14 cannot capture a structured binding.
   const bool along = random.Coin(), to_panels = random.Coin(), flips = random.Coin();
   const Array from = random.Bytes(outer * depth, Type::kU8);
   const Index words = CeilDiv(depth, 4), stride = to_panels ? words * kPanelRowBytes : (words + kPanel) * kWordBytes;

@@ -10,7 +10,8 @@ namespace {
 constexpr double kTolerance = 2e-5, kEpsilon = 0.1;
 
 void Check(const Scope& scope, Random& random) {
-  auto [examples, outer, groups, width, inner] = random.Sizes<5>(scope.work / 50);
+  const auto sizes = random.Sizes<5>(scope.work / 50);
+  Index examples = sizes[0], outer = sizes[1], groups = sizes[2], width = sizes[3], inner = sizes[4];
   if (random.Coin()) width *= outer, examples *= inner, outer = inner = 1;
   if (random.OneIn(10))
     examples = 1 + random.Below(3), outer = inner = 1, groups = 2, width = 2040 + random.Below(5000);

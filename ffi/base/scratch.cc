@@ -12,10 +12,10 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kLine = 64, kHugePage = 2 << 20;
+constexpr Index kHugePage = 2 << 20;
 
 #ifdef JAX_XSMM_FRESH_SCRATCH  // For sanitizers, which cannot see an overrun within memory that is reused.
-constexpr Index kStackBytes = 0, kPoolBytes = 0, kGranule = kLine;
+constexpr Index kStackBytes = 0, kPoolBytes = 0, kGranule = kLineBytes;
 #else
 constexpr Index kStackBytes = 4 << 20, kPoolBytes = 256 << 20, kGranule = kHugePage;
 #endif
@@ -98,7 +98,7 @@ std::atomic<bool> huge_pages_allowed = true;
 Scratch::Scratch(Index elements, Type type) : pointer_{nullptr, type}, bytes_(0) {
   if (elements == 0) return;
   if (elements < 0 || elements > Index{1} << 56) throw std::bad_alloc();
-  const Index bytes = RoundUp(elements * SizeOf(type), kLine);
+  const Index bytes = RoundUp(elements * SizeOf(type), kLineBytes);
   Stack& own = stack;
   if (own.top + bytes > kStackBytes) {
     pointer_.data = SharedPool().Take(bytes).data;

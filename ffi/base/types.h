@@ -10,6 +10,8 @@ namespace jax_xsmm {
 
 using Index = int64_t;
 
+constexpr Index kLineBytes = 64;  // Of a cache.
+
 enum class Type { kF32, kBf16, kS32, kU32, kU16, kS8, kU8, kBool };
 
 // The values are the codes in exported programs. The other activations' are their places in kernels/activation.h.

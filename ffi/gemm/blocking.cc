@@ -54,13 +54,14 @@ void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& pl
   plan.column_tasks = CeilDiv(shape.columns, plan.task_columns);
 }
 
-// A block of the right operand fills about half of L2 and meets every row of the task. It is as deep as it can be while
-// wide enough, since each block in depth costs another pass over the sums.
+// A block of the right operand fills at most half of L2 and meets every row of the task. It is as deep as it can be
+// while wide enough, since each block in depth costs another pass over the sums.
 void ChooseBlocks(const ProductShape& shape, TileSize tile, Index l2_bytes, Plan& plan) {
   const Index depth = std::max<Index>(shape.depth, 1);
   Index elements = l2_bytes * 7 / 16 / shape.right_element_bytes;
-  Index deepest = std::min<Index>(elements / kLeastBlockColumns, kDeepestBytes / shape.right_element_bytes);
+  Index deepest = std::min(l2_bytes / 2 / kLeastBlockColumns, kDeepestBytes) / shape.right_element_bytes;
   plan.block_depth = EvenPiece(depth, deepest, kDepthStep);
+  elements = std::max(elements, plan.block_depth * kLeastBlockColumns);  // Only the deepest take a whole half.
   if (Streams(shape)) {
     if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.
     deepest = std::max<Index>(elements / plan.task_columns / 16 * 16, 16);

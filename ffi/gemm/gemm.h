@@ -23,7 +23,7 @@ struct Gemm {
   Matrix out;  // Sums are converted to its type last. Unless they start from zero, it must have theirs.
   Start start = Start::kZero;
   FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
-  std::span<const char> needed_next = {};      // Fetched into cache meanwhile, if b is in panels.
+  std::span<const char> needed_next = {};      // Fetched into cache meanwhile.
 };
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);

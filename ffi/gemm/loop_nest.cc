@@ -27,10 +27,8 @@ bool IsReadableAsRows(const Gemm& gemm, const Engine& engine, const Operand& ope
          gemm.depth % ElementsPerWord(engine.b) == 0;
 }
 
-// A tile walks through what it fetches as it does through b, so it takes panels to walk line by line.
-Ahead AheadOfCaller(const Gemm& gemm, Index words) {
-  if (!gemm.b.in_panels || gemm.needed_next.empty() || words == 0) return {};
-  return {gemm.needed_next.data(), CeilDiv(gemm.needed_next.size(), words * kPanelRowBytes), words * kPanelRowBytes};
+Ahead AheadOfCaller(const Gemm& gemm) {
+  return {gemm.needed_next.data(), CeilDiv(gemm.needed_next.size(), kLineBytes), kLineBytes, 1};
 }
 
 // A step of a small recurrent layer is over before a plan could be made for it.
@@ -108,6 +106,10 @@ class Product {
       return sums;
     };
 
+    // The next block of b is fetched during the last whole block of rows, so that it stays in cache.
+    const Index fetching_row =
+        first_row + std::max<Index>((end_row - first_row) / plan_.block_rows - 1, 0) * plan_.block_rows;
+
     Depth depth = DepthFrom(0, 0);
     do {  // Even with nothing to sum, the sums are zeroed and finished.
       const Depth next = After(depth);
@@ -119,10 +121,11 @@ class Product {
         dot.columns = std::min(plan_.block_columns, end_column - column);
         PrepareB(column, depth, b_buffer.as<char>(), dot);
         const Index following = column + dot.columns;
-        dot.ahead = following < end_column ? AheadOfB(following, end_column, depth)
-                    : next.entries         ? AheadOfB(first_column, end_column, next)
-                                           : AheadOfCaller(gemm_, dot.words);
-        for (Index row = first_row; row < end_row; row += dot.rows, dot.ahead = {}) {
+        const Ahead ahead = following < end_column ? AheadOfB(following, end_column, depth)
+                            : next.entries         ? AheadOfB(first_column, end_column, next)
+                                                   : AheadOfCaller(gemm_);
+        for (Index row = first_row; row < end_row; row += dot.rows) {
+          dot.ahead = row == fetching_row ? ahead : Ahead{};
           dot.rows = std::min(plan_.block_rows, end_row - row);
           PrepareA(row, depth, a_buffer.as<char>(), dot);
           if (!next.entries && gemm_.out.origin.type == Type::kBf16) dot.rounded = gemm_.out.From(row, column);
@@ -135,9 +138,16 @@ class Product {
   }
 
   Ahead AheadOfB(Index column, Index end_column, const Depth& depth) const {
-    if (right_ != RightSide::kPanels) return {};
-    return {B(column, depth).data.as<char>(), CeilDiv(std::min(plan_.block_columns, end_column - column), kPanel),
-            gemm_.b.outer_stride * SizeOf(gemm_.b.data.type)};
+    // A stream has no work to hide the fetching behind.
+    if (right_ != RightSide::kPanels && (right_ != RightSide::kPacked || rows_ <= kStreamingRows)) return {};
+    const Operand b = B(column, depth);
+    const Index columns = std::min(plan_.block_columns, end_column - column), bytes = SizeOf(b.data.type);
+    const auto runs = [&](Index count, Index stride, Index elements) {
+      return Ahead{b.data.as<char>(), count, stride * bytes, CeilDiv(elements * bytes, kLineBytes)};
+    };
+    if (b.in_panels) return runs(CeilDiv(columns, kPanel), b.outer_stride, depth.size() * kPanel);
+    return b.depth_stride == 1 ? runs(columns, b.outer_stride, depth.size())
+                               : runs(depth.size(), b.depth_stride, columns);
   }
 
   RightSide ChooseRightSide() const {
@@ -175,7 +185,7 @@ class Product {
   void PackAllOfA(Team& team) const {
     // Pieces that are long the way that the source runs.
     const bool along = gemm_.a.depth_stride == 1;
-    const Index height = along ? 32 : 256, deep = along ? 4096 : 64;
+    const Index height = along ? 32 : 1024, deep = along ? 4096 : 32;
     const Index across = CeilDiv(gemm_.depth, deep), down = CeilDiv(rows_, height);
     const auto pack = [&](Index piece) {
       const Index begin = piece % across * deep, row = piece / across % down * height, entry = piece / across / down;
@@ -283,7 +293,7 @@ void MultiplyBlock(const Backend& backend, const Gemm& gemm) {
                        .c = gemm.out.origin.as<char>(),
                        .c_row = gemm.out.stride * kWordBytes,
                        .start = gemm.start,
-                       .ahead = AheadOfCaller(gemm, words)});
+                       .ahead = AheadOfCaller(gemm)});
 }
 
 void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {

@@ -53,7 +53,7 @@ struct VectorKernels {
                   Index columns);
 
   // For zero points. All wrap around.
-  uint32_t (*sum_bytes)(Pointer bytes, Index count);
+  uint32_t (*sum_bytes)(Matrix bytes, Index rows, Index columns);
   void (*add_scaled_bytes)(uint32_t* sums, Pointer bytes, uint32_t factor, Index count);
   void (*add_offsets)(uint32_t* sums, uint32_t offset, const uint32_t* offsets, Index count);
 

@@ -60,9 +60,9 @@ inline Words LoadWords(const uint16_t* bfloat16s, Lanes lanes) {
   return Words(LoadFloats(bfloat16s, lanes));
 }
 
-// `last` counts the lanes of the last vector. One line from `ahead` on is fetched for each word of depth.
+// `last` counts the lanes of the last vector.
 template <class Product, int kRows, int kVectors, class Lanes>
-[[gnu::noinline, gnu::flatten]] void Tile(const Dot& dot, Index row, Index column, Lanes last, const char* ahead) {
+[[gnu::noinline, gnu::flatten]] void Tile(const Dot& dot, Index row, Index column, Lanes last, const Ahead& ahead) {
   using Sums = typename Product::Sums;
   using Element = typename Product::Element;
   const auto load = [last](const auto* from, int vector) {
@@ -112,11 +112,21 @@ template <class Product, int kRows, int kVectors, class Lanes>
       b += b_word;
     };
     const char* const a_end = a + words * Product::kSteps * a_word;
-    // The usual tile, with nothing to fetch, spends as few instructions as it can on the loop itself.
-    [[maybe_unused]] const char* const end = a + (ahead ? 0 : words / 4 * 4 * a_word);
+    if (ahead.runs) {
+      for (LineFetcher fetch(ahead); a != a_end;) fetch(), multiply_word();
+      continue;
+    }
+    // The usual tile spends as few instructions as it can on the loop itself.
+    [[maybe_unused]] const char* const end = a + words / 4 * 4 * a_word;
     constexpr bool kUsual = kRows + 1 >= kTileRows && __is_same(Lanes, Whole) && Product::kSteps == 1;
     if constexpr (kUsual && !kMultipliesByLane) {
-      while (a != end) multiply_word(), multiply_word(), multiply_word(), multiply_word();
+      // A strip's first tile would wait for a, so a line of the next strip is fetched for each four words, from four
+      // rows in turn.
+      const Index to_next = (kRows + (column ? kRows - 4 : 0)) * a_row;
+      while (a != end) {
+        if (!Product::kAlongRows) __builtin_prefetch(a + to_next + uintptr_t(a) / 16 % 4 * a_row, 0, 2);
+        multiply_word(), multiply_word(), multiply_word(), multiply_word();
+      }
     } else if constexpr (kUsual && !Product::kAlongRows &&
                          requires { Product::template AddByLane<0>(Sums{}, Words{}, Words{}); }) {
       for (; a != end; a += 4 * kWordBytes) {
@@ -136,11 +146,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
         multiply_lane(Count<0>{}), multiply_lane(Count<1>{}), multiply_lane(Count<2>{}), multiply_lane(Count<3>{});
       }
     }
-    const Index to_ahead = ahead ? ahead - b : 8 * b_word;
-    while (a != a_end) {
-      __builtin_prefetch(b + to_ahead, 0, 2);
-      multiply_word();
-    }
+    while (a != a_end) __builtin_prefetch(b + 8 * b_word, 0, 2), multiply_word();
   } while (++entry < dot.batch);
 
   const bool add = dot.start == Start::kAdd;
@@ -159,7 +165,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
 }
 
 template <class Product, int kRows, int kVectors>
-void LastTile(const Dot& dot, Index row, Index column, const char* ahead) {
+void LastTile(const Dot& dot, Index row, Index column, const Ahead& ahead) {
   const int last = dot.columns - column - (kVectors - 1) * kLanes;
   if constexpr (kVectors > 1) {
     if (last <= 0) return LastTile<Product, kRows, kVectors - 1>(dot, row, column, ahead);
@@ -175,8 +181,7 @@ void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
   // With few rows, it takes a wider tile to hide the latency of the additions.
   constexpr int kVectors = kRows == 1 ? 8 : kRows == 2 ? 2 * kTileVectors : kTileVectors, kWidth = kVectors * kLanes;
   for (Index column = 0; column < dot.columns; column += kWidth) {
-    const char* piece = nullptr;
-    if (ahead.pieces > 0) piece = ahead.first, ahead = {piece + ahead.stride, ahead.pieces - 1, ahead.stride};
+    const Ahead piece = ahead.Take(dot.words);
     if (column + kWidth > dot.columns) return LastTile<Product, kRows, kVectors>(dot, row, column, piece);
     Tile<Product, kRows, kVectors>(dot, row, column, Whole{}, piece);
   }

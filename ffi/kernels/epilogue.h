@@ -116,7 +116,10 @@ inline void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Ma
     const auto all = [&](Type type) {
       return b && c && a.origin.type == type && b.origin.type == type && c.origin.type == type;
     };
-    // ReLU is so cheap that the branches on types would dominate. Each of these tests compiles a copy without them.
+    // These are so cheap that the branches on types would dominate. Each of the tests compiles a copy without them.
+    if (__is_same(Function, Identity) && !b && !c && a.origin.type == Type::kF32) {
+      return GradientOfRows<Function>(a, {}, {}, sums, rows, columns);
+    }
     if (__is_same(Function, Relu) && all(Type::kF32)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
     if (__is_same(Function, Relu) && all(Type::kBf16)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
     GradientOfRows<Function>(a, b, c, sums, rows, columns);
@@ -146,14 +149,25 @@ inline void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Ma
   }
 }
 
-// The compiler vectorises these three well enough.
-inline uint32_t SumBytes(Pointer bytes, Index count) {
-  const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
+inline uint32_t SumBytes(Matrix bytes, Index rows, Index columns) {
+  constexpr Index kBytes = sizeof(Words);
+  const uint32_t flip = bytes.origin.type == Type::kS8 ? 0x80808080 : 0;
+  Words sums{};
+  const auto add = [&](Words words) {
+    words ^= flip;
+    sums += MultiplyPairs((words & 0xFF00FF) + (words >> 8 & 0xFF00FF), Words{} + 0x10001);
+  };
+  for (Index row = 0; row < rows; ++row) {
+    const uint8_t* const own = bytes.origin.as<uint8_t>() + row * bytes.stride;
+    for (Index i = 0; i + kBytes <= columns; i += kBytes) add(Load<Words>(own + i));
+    if (const int rest = columns % kBytes) add(Load<Words>(own + columns - rest, rest));
+  }
   uint32_t sum = 0;
-  for (Index i = 0; i < count; ++i) sum += uint8_t(bytes.as<uint8_t>()[i] ^ flip);
-  return sum - flip * count;
+  for (int i = 0; i < kLanes; ++i) sum += sums[i];
+  return sum - uint8_t(flip) * rows * RoundUp(columns, kBytes);
 }
 
+// The compiler vectorises these two well enough.
 inline void AddScaledBytes(uint32_t* __restrict sums, Pointer bytes, uint32_t factor, Index count) {
   const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
   for (Index i = 0; i < count; ++i) sums[i] += factor * ((bytes.as<uint8_t>()[i] ^ flip) - flip);

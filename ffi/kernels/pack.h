@@ -115,10 +115,23 @@ template <class Source, Format kFormat>
       });
     });
   } else if (pack.to_panels) {
+    constexpr Index kLine = kLineBytes / sizeof(Source);
     for (Index word = 0; word < words; ++word) {
-      ForEachVector(pack.outer, [&](Index outer, auto lanes) {
-        if (outer * sizeof(Source) % 64 == 0) fetch(outer, word + kRowsAhead / kPerWord);
-        Store(in_panel(outer, word), across(outer, word, lanes));
+      // Whole lines of whole words need no test.
+      const Index plain = (word + 1) * kPerWord <= pack.depth ? pack.outer / kLine * kLine : 0;
+      const Source* const row = from + word * kPerWord * pack.depth_stride;
+      char* to = in_panel(0, word);
+      for (Index outer = 0; outer < plain; outer += kLine, to += kLine / kPanel * pack.to_stride) {
+        fetch(outer, word + kRowsAhead / kPerWord);
+#pragma GCC unroll 4
+        for (Index i = 0; i < kLine; i += kLanes) {
+          Store(to + i / kPanel * pack.to_stride + i % kPanel * kWordBytes,
+                Read::Across(row + outer + i, pack.depth_stride, kPerWord, Whole{}));
+        }
+      }
+      ForEachVector(pack.outer - plain, [&](Index i, auto lanes) {
+        if (i == 0) fetch(plain, word + kRowsAhead / kPerWord);
+        Store(in_panel(plain + i, word), across(plain + i, word, lanes));
       });
     }
   } else {
@@ -128,7 +141,7 @@ template <class Source, Format kFormat>
         Words square[kLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
-          if (far_apart && outer * sizeof(Source) % 64 == 0) fetch(outer, word + kLanes + i);
+          if (far_apart && outer * sizeof(Source) % kLineBytes == 0) fetch(outer, word + kLanes + i);
           square[i] = i < count ? across(outer, word + i, lanes) : Words{};
         }
         Transpose(square);

@@ -40,10 +40,34 @@ enum class Start {
   kAdd,     // c += sum, which loses less to rounding when there are many blocks.
 };
 
-// Memory that will be needed next. Each tile of a product fetches one piece, a cache line for each word of its depth.
+// Memory that will be needed next, as evenly spaced runs of cache lines. A tile fetches a line for each word of depth.
 struct Ahead {
   const char* first = nullptr;
-  Index pieces = 0, stride = 0;
+  Index runs = 0, stride = 0, lines = 0;
+
+  // Hands over the runs that this many lines will cover.
+  [[gnu::always_inline]] Ahead Take(Index count) {
+    if (runs <= 0 || lines == 0) return {};
+    const Ahead taken{first, count > lines ? count / lines : 1, stride, lines};
+    first += taken.runs * stride, runs -= taken.runs;
+    return taken;
+  }
+};
+
+class LineFetcher {
+ public:
+  [[gnu::always_inline]] explicit LineFetcher(const Ahead& ahead)
+      : next_(ahead.first), gap_(ahead.stride - kLineBytes * ahead.lines), lines_(ahead.lines), left_(ahead.lines) {}
+
+  [[gnu::always_inline]] void operator()() {
+    __builtin_prefetch(next_, 0, 2);
+    next_ += kLineBytes;
+    if (--left_ == 0) next_ += gap_, left_ = lines_;
+  }
+
+ private:
+  const char* next_;
+  Index gap_, lines_, left_;
 };
 
 // c[rows, columns] = sum over i < batch of a_i[rows, words] * b_i[words, columns]. Strides are in bytes.

@@ -26,7 +26,8 @@ class Fetcher {
 
   void operator()() {
     for (int i = 0; i < 2; next_[i] += step_[i], ++i) {
-      for (Index done = 0; done < step_[i]; done += 64) __builtin_prefetch((const char*)(next_[i] + done), 0, 2);
+      for (Index done = 0; done < step_[i]; done += kLineBytes)
+        __builtin_prefetch((const char*)(next_[i] + done), 0, 2);
     }
   }
 

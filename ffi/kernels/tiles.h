@@ -54,8 +54,8 @@ class Block {
         rows_{Min(dot.rows - row, kSide), Min(dot.rows - row - kSide, kSide)},
         columns_{Min(dot.columns - column, kSide), Min(dot.columns - column - kSide, kSide)} {}
 
-  // One line from `ahead` on is fetched for each word of depth.
-  void Run(Tails& tails, const char* ahead) const {
+  void Run(Tails& tails, const Ahead& ahead) const {
+    LineFetcher fetch(ahead);
     const Index whole = dot_.words / kSide * kSide;
     const Index rows = rows_[0] + (rows_[1] > 0 ? rows_[1] : 0), rows_in_step = CeilDiv(rows, whole / kSide + !whole);
     Index fetched = dot_.rounded ? 0 : rows;
@@ -68,7 +68,7 @@ class Block {
       for (Index word = 0; word < whole; word += kSide) {
         Step(a + word * kWordBytes, dot_.a_row, b + word * dot_.b_word, dot_.b_word, dot_.b_panel);
         // A little in each step, since a burst of fetches would hold up the loads of tiles.
-        for (Index i = 0; i < kSide && ahead; ++i) __builtin_prefetch(ahead + (word + i) * kRowBytes, 0, 2);
+        for (Index i = 0; i < kSide && ahead.runs; ++i) fetch();
         for (const Index end = Min(rows, fetched + rows_in_step); fetched < end; ++fetched) {
           __builtin_prefetch(dot_.rounded.origin.as<uint16_t>() + (row_ + fetched) * dot_.rounded.stride + column_, 0,
                              2);
@@ -142,12 +142,12 @@ template <class Unit, DotKind kKind>
 void TileDot(const Dot& dot) {
   Tails tails;
   if (dot.words % kSide) tails = {};
-  for (Index row = 0, piece = 0; row < dot.rows; row += 2 * kSide) {
+  Ahead ahead = dot.ahead;
+  for (Index row = 0; row < dot.rows; row += 2 * kSide) {
     const Index rows = Min(dot.rows - row, 2 * kSide);
     if (row == 0 || rows < 2 * kSide) Unit::Configure(ShapesFor(rows));
-    for (Index column = 0; column < dot.columns; column += 2 * kSide, ++piece) {
-      Block<Unit, kKind>(dot, row, column)
-          .Run(tails, piece < dot.ahead.pieces ? dot.ahead.first + piece * dot.ahead.stride : nullptr);
+    for (Index column = 0; column < dot.columns; column += 2 * kSide) {
+      Block<Unit, kKind>(dot, row, column).Run(tails, ahead.Take(dot.words));
     }
   }
   Unit::Release();

@@ -79,6 +79,24 @@ void CheckPrefetch(const Scope& scope) {
   Multiply(backend, alone, {1, columns, depth, batch, Type::kF32, {{a.data()}, 0, 1, depth}, panels, {{out.data()}}});
   Expect(Index(dots.size()) > batch, "the product was not cut into blocks");
   for (size_t i = 1; i < dots.size(); ++i) Expect(dots[i - 1].ahead.first == dots[i].b, "the wrong block is fetched");
+
+  // A plain matrix is fetched where it lies: all but its first block, and no line twice.
+  const Index rows = 100, line = kLineBytes / sizeof(float);
+  a.resize(rows * depth), out.resize(rows * columns);
+  for (const Operand& plain : {Operand::ByColumns({{b.data()}, columns}), Operand::ByRows({{b.data()}, depth})}) {
+    dots.clear();
+    Multiply(backend, alone,
+             {rows, columns, depth, 1, Type::kF32, {{a.data()}, depth, 1}, plain, {{out.data()}, columns}});
+    std::vector<int> fetches(depth * columns / line);
+    for (Dot& dot : dots) {
+      for (Ahead piece; (piece = dot.ahead.Take(1)).runs;) {
+        const Index first = (piece.first - plain.data.as<char>()) / kLineBytes;
+        for (Index i = 0; i < piece.lines; ++i) ++fetches.at(first + i);
+      }
+    }
+    Expect(std::ranges::max(fetches) == 1, "a line is fetched twice");
+    Expect(std::ranges::count(fetches, 0) == dots[0].words * dots[0].columns / line, "a block is not fetched");
+  }
 }
 
 }  // namespace

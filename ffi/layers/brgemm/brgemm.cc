@@ -45,9 +45,8 @@ void MultiplyIntegers(const Backend& backend, Team& team, Gemm gemm, ZeroPoints 
   std::vector<uint32_t> row_terms(gemm.rows), column_terms(gemm.columns);
   team.For(row_factor ? CeilDiv(gemm.rows, kRows) : 0, [&](Index piece) {
     for (Index row = piece * kRows; row < std::min(gemm.rows, (piece + 1) * kRows); ++row) {
-      for (Index entry = 0; entry < gemm.batch; ++entry) {
-        row_terms[row] += row_factor * backend.sum_bytes(gemm.a.From(row, 0, entry).data, gemm.depth);
-      }
+      row_terms[row] =
+          row_factor * backend.sum_bytes({gemm.a.From(row, 0).data, gemm.a.batch_stride}, gemm.batch, gemm.depth);
     }
   });
   team.For(a_points.values ? CeilDiv(gemm.columns, kColumns) : 0, [&](Index piece) {

@@ -20,7 +20,11 @@ struct Lstm {
     const Vec g = Tanh(u.A(2) + u.B(2)), c = Fma(f, old_c, i * g), o = Sigmoid(Peep(u, 2, c, u.A(3) + u.B(3)));
     u.Record(i, f, g, o, old_c);
     u.Set(u.step.c, u.step.c_output, c);
-    u.Set(u.step.next_h, u.step.h_output, o * Tanh(c));
+    u.Set(u.step.next_h, {}, o);
+  }
+
+  static void Finish(const auto& u) {
+    u.Set(u.step.next_h, u.step.h_output, u.Get(u.step.next_h) * Tanh(u.Get(u.step.c)));
   }
 
   template <class Units>

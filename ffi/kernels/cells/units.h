@@ -60,6 +60,11 @@ template <class Equations>
   const CellStep step = arguments;  // A copy, which the stores cannot alias.
   ForEachVector(step.units,
                 [&](Index unit, auto lanes) { Equations::Step(StepUnits<decltype(lanes)>{step, unit, lanes}); });
+  // A core overlaps several vectors only if each takes a short chain of instructions, so a long one is cut in two.
+  ForEachVector(step.units, [&](Index unit, auto lanes) {
+    const StepUnits<decltype(lanes)> units{step, unit, lanes};
+    if constexpr (requires { Equations::Finish(units); }) Equations::Finish(units);
+  });
 }
 
 template <class Equations>

@@ -176,12 +176,20 @@ class Backward {
     });
   }
 
+  // Those that the product on the way back from a step can fetch: all of them, or none.
+  std::span<const char> RecordsBefore(const Sequences& sequences, Index step, bool all_units) const {
+    return sequences.Records(batch_.lanes() == 1 && all_units ? step - 1 : -1);
+  }
+
   void RunCell(const Sequences& sequences, const Pending& at, Index unit, Index units, const Buffers& buffers) const {
+    const bool fetches_records = RecordsBefore(sequences, at.step, units == layer_.hidden).empty();
     for (Index row = 0; row < at.rows; ++row) {
       const auto own = [&](const Matrix& buffer, Index first) {
         return buffer.From(first + row, unit).origin.as<float>();
       };
       const Index position = sequences.Position(at.first + row, at.step), output = position * layer_.hidden + unit;
+      if (!layer_.projected) sequences.Fetch(at.first + row, at.step - 1, gradients_.dh + unit, layer_.hidden, units);
+      if (fetches_records) sequences.FetchRecord(at.first + row, at.step - 1, unit, units);
       at.phase->gradient({.units = units,
                           .hidden = layer_.hidden,
                           .activation = layer_.activation,
@@ -211,7 +219,7 @@ class Backward {
               .b = recurrent_kernels_[at.phase - phases_.begin()].From(0, unit),
               .out = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
               .start = at.phase->start,
-              .needed_next = sequences.Records(batch_.lanes() == 1 && units == layer_.h_size() ? at.step - 1 : -1)});
+              .needed_next = RecordsBefore(sequences, at.step, units == layer_.h_size())});
     for (Index row = 0; row < at.rows && ends_step && layer_.resets; ++row) {
       if (sequences.IsCut(at.first + row, at.step)) Cut(row, unit, units, buffers);
     }
@@ -233,6 +241,7 @@ class Backward {
     };
     if (dkernel_) {
       sequences.ForEach(part.team, chunk, [&](Index row, Index step, Index place) {
+        sequences.Fetch(row + 2, step, layer_.x, inputs);
         backend_.convert({layer_.x + sequences.Position(row, step) * inputs}, buffers.gathered.From(place, 0), 1,
                          inputs);
       });
@@ -240,6 +249,7 @@ class Backward {
     }
     if (drecurrent_kernel_) {
       sequences.ForEach(part.team, chunk, [&](Index row, Index step, Index place) {
+        sequences.Fetch(row + 2, step - 1, layer_.h, layer_.h_size());
         CopyEnteringState(sequences, row, step, buffers.gathered.From(place, 0));
       });
       for (const Phase& phase : phases_) {
@@ -285,6 +295,7 @@ class Backward {
               .b = kernel_.From(0, 0),
               .out = buffers.gathered});
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
+      sequences.Fetch(row + 2, step, gradients_.dx, inputs);
       backend_.convert(dx.From(place, 0), {gradients_.dx + sequences.Position(row, step) * inputs}, 1, inputs);
     });
   }

@@ -90,6 +90,7 @@ class Forward {
   void MultiplyInputs(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Matrix x, Matrix a) const {
     const Index inputs = layer_.inputs, hidden = layer_.hidden;
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
+      sequences.Fetch(row + 2, step, layer_.x, inputs);
       const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
       if (!layer_.HasKernel()) {
         backend_.convert({own}, a.From(place, 0), 1, inputs);
@@ -127,12 +128,15 @@ class Forward {
       const Matrix in = &phase == phases.begin() ? buffers.h : buffers.gated_h;
       const Matrix out = &phase + 1 == phases.end() && !layer_.projected ? buffers.next_h : buffers.gated_h;
       ForEachUnitRange(team, layer_, rows, hidden, [&](Index unit, Index units) {
+        const std::span<const char> records = sequences.Records(units == hidden ? step : -1);
         Team alone;
         Product(alone, in, rows, layer_.h_size(), recurrent_kernel_, phase.first_gate, phase.gates, unit, units,
-                buffers.b, sequences.Records(units == hidden ? step : -1));
+                buffers.b, records);
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index position = sequences.Position(row, step), output = position * hidden + unit;
+          if (!layer_.projected) sequences.Fetch(row, step + 1, layer_.h + unit, hidden, units);
+          if (records.empty()) sequences.FetchRecord(row, step + 1, unit, units);
           phase.step({.units = units,
                       .hidden = hidden,
                       .activation = layer_.activation,

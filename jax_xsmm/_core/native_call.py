@@ -37,8 +37,9 @@ class Context(NamedTuple):
 
 
 # XLA counts no work for a foreign call, and runs a program with under 1,000 operations on the caller's thread. So a
-# call that takes longer than handing it over is given an operand that it ignores, and that takes more to make.
-_ASYNCHRONOUS_WORK = 1 << 23
+# call that takes several times as long as handing it over is given an operand that it ignores, and that takes more
+# to make.
+_ASYNCHRONOUS_WORK = 1 << 25
 _BALLAST = 1024
 
 

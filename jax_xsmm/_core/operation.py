@@ -79,6 +79,10 @@ class Operation(abc.ABC):
     def work(self, operands: Specs) -> float:
         """What the forward pass costs XLA, in multiply-adds or work that takes as long."""
 
+    def speedup(self, operands: Specs) -> float:
+        """About how many times faster the kernels are."""
+        return 1
+
     @abc.abstractmethod
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         """At least these outputs, in plain JAX and other operations. What is saved is what `forward` would save."""

@@ -92,7 +92,8 @@ class Pass(abc.ABC):
         return _over_groups(member, self.groups, inputs)
 
     def _call(self, inputs: Sequence[jax.Array], context: Context) -> tuple[NativeCall, Arrays, Specs]:
-        call = NativeCall(self.group_shape(inputs), self.operation.buffers, self.work(inputs), context)
+        work = self.work(inputs) / self.operation.speedup(self.members(inputs))
+        call = NativeCall(self.group_shape(inputs), self.operation.buffers, work, context)
         return call, dict(zip(self.inputs, inputs)), self._member_specs(self.members(inputs))
 
 

@@ -188,7 +188,7 @@ def test_a_final_state_takes_the_buffer_of_the_initial_one(backend):
     ("function", "shapes"),
     [
         (jx.dense, [(512, 256), (256, 256)]),
-        (jax.vmap(jx.dense), [(512, 32, 32), (512, 32, 32)]),
+        (jax.vmap(jx.dense), [(2048, 32, 32), (2048, 32, 32)]),
         (jx.batch_statistics, [(8192, 256)]),
         (jx.rnn, [(64, 32, 128), (128, 128), (128, 128)]),
         (jx.brgemm, [(4, 256, 128), (4, 128, 256)]),
@@ -201,3 +201,18 @@ def test_xla_counts_enough_work_in_a_large_call_to_dispatch_it_asynchronously(fu
     assert large.cost_analysis()["flops"] >= 1000
     assert "ballast" in buffers(large.as_text())
     assert "ballast" not in buffers(jax.jit(function).lower(*(floats(*[2] * len(shape)) for shape in shapes)).as_text())
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype"),
+    [
+        (jx.dense, [(64, 256), (256, 256)], "float32"),
+        (jx.layer_norm, [(1024, 512)], "float32"),
+        (jx.batch_statistics, [(1024, 512)], "float32"),
+        (jx.brgemm, [(1, 256, 512), (1, 512, 512)], "int8"),
+    ],
+    ids=["dense", "layer_norm", "batch_statistics", "bytes"],
+)
+def test_a_call_about_as_short_as_a_handover_stays_on_the_callers_thread(function, shapes, dtype):
+    program = compiled(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    assert targets(program) and "ballast" not in buffers(program.as_text())

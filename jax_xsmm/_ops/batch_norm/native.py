@@ -58,6 +58,9 @@ class BatchStatistics(Operation):
     def work(self, operands: Specs) -> float:
         return _WORK_PER_ELEMENT * math.prod(operands["x"].shape)
 
+    def speedup(self, operands: Specs) -> float:
+        return 8
+
     def saves(self, moving: Names) -> Names:
         return "mean", "count"
 
@@ -117,6 +120,9 @@ class BatchNorm(Operation):
 
     def work(self, operands: Specs) -> float:
         return _WORK_PER_ELEMENT * math.prod(operands["x"].shape)
+
+    def speedup(self, operands: Specs) -> float:
+        return 8
 
     def joins_rows(self, groups: int) -> bool:
         return not self.measures

@@ -55,6 +55,9 @@ class Brgemm(Operation):
         (batch, rows, depth), columns = operands["a"].shape, operands["b"].shape[2]
         return product_work(rows, batch * depth, columns)
 
+    def speedup(self, operands: Specs) -> float:
+        return 4 / operands["a"].dtype.itemsize
+
     def joins_rows(self, groups: int) -> bool:
         """Joining copies `a`, and with groups `y` too. A user who maps blocks has laid them out to avoid that."""
         return groups == 0

@@ -41,6 +41,9 @@ class RowNorm(Operation):
     def work(self, operands: Specs) -> float:
         return _WORK_PER_ELEMENT * math.prod(operands["x"].shape)
 
+    def speedup(self, operands: Specs) -> float:
+        return 4
+
     def saves(self, moving: Names) -> Names:
         return ("statistics",)
 

@@ -1,9 +1,7 @@
 """Four CPU devices give the values and gradients of one, and each keeps its rows to itself."""
 
 import functools
-import math
 import os
-import re
 import subprocess
 import sys
 
@@ -11,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from contracts.meshes import TOLERANCE, communication, instructions, make_mesh, run_on, step
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, normal, run_native, targets
@@ -21,8 +20,6 @@ pytestmark = pytest.mark.sampled(2)
 # No other axis has a size in BATCHES, so a shape tells which axis is the batch.
 ROWS, STEPS, INPUTS, UNITS = 128, 5, 12, 10
 BATCHES = (ROWS, 6, 7)
-TOLERANCE = 2e-5
-FLAGS = ("mask", "lengths", "resets")
 
 both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 
@@ -94,17 +91,6 @@ def call(function, **options):
     return lambda operands: function(**operands, **options)
 
 
-def step(layer):
-    """Turns a function of the operands into one that gives its results and the gradients of the sum of their sines."""
-
-    def results_and_gradients(operands):
-        floats = {name: operand for name, operand in operands.items() if name not in FLAGS}
-        results, pull_back = jax.vjp(lambda floats: layer(operands | floats), floats)
-        return results, pull_back(jax.tree.map(jnp.cos, results))[0]
-
-    return results_and_gradients
-
-
 @functools.cache
 def on_one_device(name, rows=ROWS):
     function, operands = LAYERS[name](rows)
@@ -115,37 +101,8 @@ def synchronised(function, axis_name):
     return call(function, axis_name=axis_name) if function.func is jx.batch_norm else call(function)
 
 
-def make_mesh(kind, *shape):
-    return jax.make_mesh(
-        shape, ("a", "b")[: len(shape)], (kind,) * len(shape), devices=jax.devices()[: math.prod(shape)]
-    )
-
-
 def by_rows(tree, axes="a"):
     return jax.tree.map(lambda array: P(*(axes if size in BATCHES else None for size in array.shape)), tree)
-
-
-def run_on(mesh, function, operands, specs):
-    with jax.set_mesh(mesh):
-        operands = jax.device_put(operands, specs)
-        compiled = jax.jit(function).lower(operands).compile()
-        assert targets(compiled), "no native kernel in the program"
-        return compiled(operands), compiled
-
-
-def instructions(compiled):
-    """The result type and the opcode of each."""
-    return re.findall(r"= (\(.*?\)|\S+) ([a-z-]+)\(", compiled.as_text())
-
-
-def communication(compiled):
-    """The number of elements that each kind of collective yields."""
-    elements = {}
-    for result, opcode in instructions(compiled):
-        if opcode.startswith(("all-", "collective-", "reduce-scatter")):
-            shapes = [re.findall(r"\d+", shape) for shape in re.findall(r"\[(.*?)\]", result)]
-            elements[opcode] = elements.get(opcode, 0) + sum(math.prod(map(int, shape)) for shape in shapes)
-    return elements
 
 
 def assert_rows_stay_put(compiled, operands):
@@ -290,83 +247,6 @@ def test_any_other_sharding_gives_the_right_answer(name, specs, kind):
     specs = dict.fromkeys(operands, P()) | specs
     actual, _ = run_on(make_mesh(kind, 2, 2), step(call(function)), operands, specs)
     assert_close(actual, expected, TOLERANCE)
-
-
-def block(operands, ops=jx):
-    """A transformer's feed-forward block."""
-    hidden = ops.dense(operands["x"], operands["up"], operands["bias"], activation="gelu")
-    return ops.dense(hidden, operands["down"], operands["shift"], activation="tanh")
-
-
-def tied_block(operands, ops=jx):
-    return block(operands | {"down": operands["down"].T}, ops)
-
-
-def mapped_block(operands, ops=jx):
-    return jax.vmap(lambda x: block(operands | {"x": x}, ops))(operands["x"])
-
-
-@functools.cache
-def block_on_one_device(function, shape):
-    down = normal(2, 512, 256, scale=0.05)
-    operands = {"x": normal(0, *shape, 256), "up": normal(1, 256, 512, scale=0.05), "bias": normal(3, 512)}
-    operands |= {"down": down.T if function is tied_block else down, "shift": normal(4, 256)}
-    return jax.device_get((operands, jax.jit(step(functools.partial(function, ops=jx.reference)))(operands)))
-
-
-@pytest.mark.parametrize(
-    ("kind", "mesh", "function", "shape", "specs"),
-    [
-        (AxisType.Explicit, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P("a")}),
-        (AxisType.Explicit, (2, 2), block, (4,), {"x": P("a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")}),
-        (
-            AxisType.Explicit,
-            (2, 2),
-            mapped_block,
-            (2, 2),
-            {"x": P(None, "a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")},
-        ),
-        (AxisType.Explicit, (4,), tied_block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), mapped_block, (2, 2), {"up": P(None, "a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), tied_block, (4,), {"up": P(None, "a"), "down": P("a")}),
-    ],
-    ids=["explicit", "explicit 2-D", "explicit mapped", "explicit tied", "auto", "auto mapped", "auto tied"],
-)
-def test_sharded_kernels_stay_put(kind, mesh, function, shape, specs):
-    operands, expected = block_on_one_device(function, shape)
-    specs = dict.fromkeys(operands, P()) | specs
-    actual, compiled = run_on(make_mesh(kind, *mesh), step(function), operands, specs)
-    assert_close(actual, expected, TOLERANCE)
-    moved = communication(compiled)
-    if kind is AxisType.Explicit:
-        assert moved.keys() == {"all-reduce"}
-    if specs["x"] == P():  # Else the kernels' gradients are summed.
-        assert sum(moved.values()) < operands["up"].size / 4
-
-
-@pytest.mark.parametrize("third", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "mixed"])
-def test_sharded_kernels_under_a_vmap_over_a_sharded_axis(third):
-    operands, expected = block_on_one_device(mapped_block, (2, 2))
-    mesh = jax.make_mesh((2, 2, 1), ("a", "b", "c"), (AxisType.Explicit, AxisType.Explicit, third))
-    specs = dict.fromkeys(operands, P()) | {"x": P("a"), "up": P(None, "b"), "down": P("b")}
-    assert_close(run_on(mesh, step(mapped_block), operands, specs)[0], expected, TOLERANCE)
-
-
-def test_sharded_kernels_inside_a_shard_map_over_another_axis():
-    operands, expected = block_on_one_device(block, (4,))
-    rows = dict.fromkeys(operands, P()) | {"x": P("a")}
-    layer = jax.shard_map(block, in_specs=(rows,), out_specs=P("a"), axis_names={"a"})
-    specs = rows | {"up": P(None, "b"), "down": P("b")}
-    assert_close(run_on(make_mesh(AxisType.Explicit, 2, 2), step(layer), operands, specs)[0], expected, TOLERANCE)
-
-
-def test_an_eager_call_follows_a_sharded_kernel_with_no_mesh_set():
-    operands, (expected, _) = block_on_one_device(block, (4,))
-    mesh, specs = make_mesh(AxisType.Explicit, 4), {"up": P(None, "a"), "down": P("a")}
-    operands = operands | {name: jax.device_put(operands[name], NamedSharding(mesh, specs[name])) for name in specs}
-    assert jx.dense(operands["x"], operands["up"]).sharding.spec == P(None, "a")
-    assert_close(block(operands), expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["alone", "mapped"])

@@ -101,8 +101,7 @@ class Conv(_Sliding, FusedLayer):
         return self._bare.tangents(kept, factors, ("y",))["y"] if factors else None
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        bias = {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
-        return self._slide(call, "forward", operands | bias, outputs, **self._attributes)
+        return self._slide(call, "forward", self._with_float32_bias(operands), outputs, **self._attributes)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = only(arrays, "dy"), only(wanted, "dx", "dkernel")

@@ -89,8 +89,7 @@ class Dense(FusedLayer):
         return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        bias = {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
-        return self._call(call, "dense_forward", operands, operands | bias, outputs)
+        return self._call(call, "dense_forward", operands, self._with_float32_bias(operands), outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = only(arrays, "dy"), dict(self.kernel.plain_specs(wanted))

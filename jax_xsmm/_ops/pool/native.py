@@ -86,8 +86,11 @@ class SumPool(_Pool):
     """`y` from `x`, or the transpose of that. Each is its own tangent, and the other's gradient."""
 
     factor: float
-    source: str = "x"
     result: str = "y"
+
+    @property
+    def source(self) -> str:
+        return "x" if self.result == "y" else "y"
 
     @property
     def name(self) -> str:
@@ -115,7 +118,7 @@ class SumPool(_Pool):
         return apply(self, **moving)
 
     def gradients(self, kept: Arrays, cotangents: Arrays, wanted: Names) -> Arrays:
-        return apply(dataclasses.replace(self, source=self.result, result=self.source), **cotangents)
+        return apply(dataclasses.replace(self, result=self.source), **cotangents)
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         return self._slide(call, "sum_pool", operands, outputs, factor=self.factor)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_xsmm._core import activations
 from jax_xsmm._core.activations import plus_bias
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, only
 from jax_xsmm._core.native_call import Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
 from jax_xsmm._core.passes import apply
@@ -92,6 +92,10 @@ class FusedLayer(Operation):
     @property
     def _attributes(self) -> dict[str, int]:
         return {"activation": activations.NAMES.index(self.activation), "compute": NATIVE_FLOATS.index(self.compute)}
+
+    @staticmethod
+    def _with_float32_bias(operands: Arrays) -> Arrays:
+        return operands | {name: array.astype(FLOAT32) for name, array in only(operands, "bias").items()}
 
     def _outputs(self, z: jax.Array, y: jax.Array) -> Arrays:
         return {"y": y.astype(self.out_dtype), "kept": z if activations.KEEPS_INPUT[self.activation] else y}

@@ -18,6 +18,7 @@ struct Rows {
   const RowStatistics* statistics;
   const float *scale, *bias;  // Each may be absent.
   const float* result;        // Where the last pass will write, for those before it to fetch; or else x.
+  bool is_channel = false;    // Whether a row has one scale and bias, rather than one for each element.
 };
 
 // Arrays of one value for each row, and those of sums for each column, are padded to whole panels.
@@ -27,6 +28,7 @@ struct RowKernels {
   // z = normalised * scale + bias + residual.
   void (*normalize)(const Rows&, const float* residual, float* z);
   // The sums of dz * scale and of that times the normalised row. Adds to dscale and dbias, if they are present.
+  // Rows that are channels must come without any of the three.
   void (*gradient_sums)(const Rows&, const float* dz, float* plain, float* weighted, float* dscale, float* dbias);
   // From the means of those sums.
   void (*gradient)(const Rows&, const float* dz, const float* plain, const float* weighted, float* dx);

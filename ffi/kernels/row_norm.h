@@ -69,6 +69,7 @@ template <int kKinds, class AdderOf>
 }
 
 // The equations of one row.
+template <bool kIsChannel>
 struct Row {
   const Rows& rows;
   Index start, parameters;
@@ -85,8 +86,11 @@ struct Row {
   Vec Normalized(Index i, auto lanes) const {
     return Fma(LoadFloats(rows.x + start + i, lanes) - centre, inverse, shift);
   }
+  Vec Parameter(const float* values, Index i, auto lanes) const {
+    return kIsChannel ? Splat(values[parameters]) : LoadFloats(values + parameters + i, lanes);
+  }
   Vec Scaled(Vec value, Index i, auto lanes) const {
-    return rows.scale ? value * LoadFloats(rows.scale + parameters + i, lanes) : value;
+    return rows.scale ? value * Parameter(rows.scale, i, lanes) : value;
   }
 
   // Partial stores can be slow, so a tail spills into the next row, if there is one.
@@ -99,25 +103,29 @@ struct Row {
   }
 };
 
+[[gnu::always_inline]] inline void ForEachRow(const Rows& rows, const auto& body) {
+  for (Index index = 0; index < rows.count && rows.is_channel; ++index) body(Row<true>(rows, index), index);
+  for (Index index = 0; index < rows.count && !rows.is_channel; ++index) body(Row<false>(rows, index), index);
+}
+
 [[gnu::flatten]] void NormalizeRows(const Rows& arguments, const float* residual, float* z) {
   const Rows rows = arguments;
-  for (Index index = 0; index < rows.count; ++index) {
-    const Row row(rows, index);
+  ForEachRow(rows, [&](const auto& row, Index) {
     ForEachVector(rows.width, [&](Index i, auto lanes) {
       row.FetchNext(rows.x, i);
       Vec value = row.Scaled(row.Normalized(i, lanes), i, lanes);
-      if (rows.bias) value += LoadFloats(rows.bias + row.parameters + i, lanes);
+      if (rows.bias) value += row.Parameter(rows.bias, i, lanes);
       if (residual) value += LoadFloats(residual + row.start + i, lanes);
       row.Write(z, i, value, lanes);
     });
-  }
+  });
 }
 
 [[gnu::flatten]] void RowGradientSums(const Rows& arguments, const float* dz, float* plain, float* weighted,
                                       float* dscale, float* dbias) {
   const Rows rows = arguments;
   SumRows(rows, 1, {plain, weighted}, [&](Index index) {
-    return [=, row = Row(rows, index)](Vec* sums, Index i, auto lanes) {
+    return [=, row = Row<false>(rows, index)](Vec* sums, Index i, auto lanes) {
       __builtin_prefetch(rows.result + row.start + i, 0, 2);
       const Vec own = LoadFloats(dz + row.start + i, lanes), normalized = OnlyLanes(row.Normalized(i, lanes), lanes);
       const Vec scaled = row.Scaled(own, i, lanes);
@@ -132,15 +140,14 @@ struct Row {
 [[gnu::flatten]] void RowGradient(const Rows& arguments, const float* dz, const float* plain, const float* weighted,
                                   float* dx) {
   const Rows rows = arguments;
-  for (Index index = 0; index < rows.count; ++index) {
-    const Row row(rows, index);
+  ForEachRow(rows, [&](const auto& row, Index index) {
     const Vec mean = Splat(plain[index]), slope = Splat(-weighted[index]);
     ForEachVector(rows.width, [&](Index i, auto lanes) {
       row.FetchNext(rows.x, i), row.FetchNext(dz, i);
       const Vec scaled = row.Scaled(LoadFloats(dz + row.start + i, lanes), i, lanes);
       row.Write(dx, i, Fma(row.Normalized(i, lanes), slope, scaled - mean) * row.inverse, lanes);
     });
-  }
+  });
 }
 
 }  // namespace

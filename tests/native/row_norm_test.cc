@@ -15,6 +15,11 @@ void Check(const Scope& scope, Random& random) {
   if (random.Coin()) width *= outer, examples *= inner, outer = inner = 1;
   if (random.OneIn(10))
     examples = 1 + random.Below(3), outer = inner = 1, groups = 2, width = 2040 + random.Below(5000);
+  // Channels first, on both sides of each limit of the method that takes a channel for a row.
+  if (random.OneIn(5)) {
+    examples = 1 + random.Below(20), outer = 1, groups = 1 + random.Below(3), width = random.Pick({1, 3, 8, 9, 64, 65});
+    inner = width < 64 && examples < 4 ? random.Pick({200, 1024, 1025}) : random.Pick({15, 16, 17, 49});
+  }
   groups = std::max<Index>(groups, 1);
   const Index channels = groups * width, size = examples * outer * channels * inner, count = outer * width * inner;
   const bool centred = random.Coin();

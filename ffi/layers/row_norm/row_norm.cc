@@ -7,7 +7,7 @@
 namespace jax_xsmm {
 namespace {
 
-const RowMethod& MethodFor(const RowNorm& norm) { return norm.outer * norm.inner == 1 ? kByRows : kByChannels; }
+const RowMethod& MethodFor(const RowNorm& norm) { return SuitsRows(norm) ? kByRows : kByChannels; }
 
 }  // namespace
 

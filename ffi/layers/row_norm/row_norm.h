@@ -16,6 +16,7 @@ struct RowNorm {
   RowStatistics* statistics;  // [examples, groups]. The forward pass writes them, if they are present.
 
   Index width() const { return channels / groups; }
+  Index row_size() const { return outer * width() * inner; }
   Index example_size() const { return outer * channels * inner; }
 };
 

@@ -1,6 +1,7 @@
 // Each pass takes a block that stays in the first cache: some whole rows, or a segment of a long one. Threads share the
 // segments of a row when rows are few.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "base/scratch.h"
@@ -13,7 +14,9 @@ namespace {
 
 constexpr Index kBlock = 2048, kBlockRows = 64;
 constexpr Index kBlocksPerTask = 16;
-constexpr Index kExamplesInFloat32 = 64;  // That a column's sum takes before it is added to one in double precision.
+// The terms that a channel's sum takes one after another before it is added to one in double precision are at most 64.
+// Where it has many elements in an example, adding up those takes most of them.
+constexpr Index kExamplesInFloat32 = 64, kImagesInFloat32 = 8, kMostInner = 1024;
 
 // Part of an array as float32: where it lies, or else in a buffer.
 class Floats {
@@ -38,10 +41,12 @@ class Floats {
 struct Cut {
   explicit Cut(const RowNorm& norm)
       : rows(norm.examples * norm.groups),
-        segment(EvenPiece(norm.width(), kBlock, kPanel)),
-        segments(CeilDiv(norm.width(), segment)),
-        block_rows(std::clamp<Index>(kBlock / norm.width(), 1, kBlockRows)),
-        task_rows(block_rows * CeilDiv(kBlocksPerTask, segments)) {}
+        segment(norm.inner == 1 ? EvenPiece(norm.width(), kBlock, kPanel) : norm.row_size()),
+        segments(CeilDiv(norm.row_size(), segment)),
+        block_rows(
+            std::clamp<Index>(kBlock / norm.row_size(), 1,
+                              norm.inner == 1 ? kBlockRows : std::min(kBlockRows / norm.width(), kImagesInFloat32))),
+        task_rows(block_rows * CeilDiv(kBlocksPerTask, CeilDiv(norm.row_size(), kBlock))) {}
 
   const Index rows, segment, segments, block_rows, task_rows;
 };
@@ -52,8 +57,8 @@ struct Block {
       : backend(backend),
         norm(norm),
         column(segment * cut.segment),
-        start(row * norm.width() + column),
-        size(count * std::min(cut.segment, norm.width() - column)),
+        start(row * norm.row_size() + column),
+        size(count * std::min(cut.segment, norm.row_size() - column)),
         x(backend, norm.x + start, size, true),
         rows{count,
              size / count,
@@ -70,8 +75,18 @@ struct Block {
   T* Column(T* channels) const {
     return channels ? channels + column : nullptr;
   }
+  // The same elements, as the rows that meet the scale and bias: in an image, each channel is one.
+  Rows Channels() const {
+    if (norm.inner == 1) return rows;
+    const Index width = norm.width();
+    for (Index row = 0; row < rows.count; ++row) std::fill_n(repeated + row * width, width, rows.statistics[row]);
+    Rows channels = rows;
+    channels.count *= width, channels.width = norm.inner, channels.statistics = repeated, channels.is_channel = true;
+    channels.group *= width, channels.groups = norm.channels, channels.group_stride = 1;
+    return channels;
+  }
   void Normalize(float* z) const {
-    backend.rows.normalize(rows, Floats(backend, norm.residual + start, size, true).data(), z);
+    backend.rows.normalize(Channels(), Floats(backend, norm.residual + start, size, true).data(), z);
   }
 
   const Backend& backend;
@@ -79,6 +94,7 @@ struct Block {
   const Index column, start, size;
   const Floats x;
   const Rows rows;
+  mutable RowStatistics repeated[kBlockRows];
 };
 
 class Forward {
@@ -105,7 +121,7 @@ class Forward {
   }
 
   RowStatistics InDoublePrecision(Index row) const {
-    const Index width = norm_.width();
+    const Index width = norm_.row_size();
     const Floats x(backend_, norm_.x + row * width, width, true);
     const double first = norm_.centred ? x.data()[0] : 0;
     double offset = 0, squares = 0;
@@ -201,7 +217,8 @@ class Backward {
         gradients_(gradients),
         cut_(norm),
         parts_(std::clamp<Index>(cut_.rows / (cut_.segments == 1 ? cut_.block_rows : 8), 1, threads)),
-        rows_in_float32_(kExamplesInFloat32 * norm.groups / cut_.block_rows * cut_.block_rows),
+        rows_in_float32_((norm.inner == 1 ? kExamplesInFloat32 : kImagesInFloat32) * norm.groups / cut_.block_rows *
+                         cut_.block_rows),
         in_one_sum_(parts_ == 1 && cut_.rows <= rows_in_float32_),
         dscale_(in_one_sum_ ? Pointer{} : gradients.dscale, norm.channels, parts_),
         dbias_(in_one_sum_ ? Pointer{} : gradients.dbias, norm.channels, parts_) {}
@@ -237,8 +254,26 @@ class Backward {
     const Block block(backend_, norm_, cut_, row, count, 0, norm_.statistics + row, gradients_.dx);
     const Dz dz(block, gradients_.dy);
     float plain[kBlockRows], weighted[kBlockRows];
-    backend_.rows.gradient_sums(block.rows, dz.data(), plain, weighted, dscale, dbias);
+    norm_.inner == 1 ? backend_.rows.gradient_sums(block.rows, dz.data(), plain, weighted, dscale, dbias)
+                     : SumChannels(block.Channels(), dz, plain, weighted, dscale, dbias);
     Write(block, dz, plain, weighted);
+  }
+
+  // Before they are scaled, a channel's sums are its parameters' gradients. Each channel then gets its group's sums.
+  void SumChannels(Rows channels, const Dz& dz, float* plain, float* weighted, float* dscale, float* dbias) const {
+    const float* const scale = std::exchange(channels.scale, nullptr);
+    backend_.rows.gradient_sums(channels, dz.data(), plain, weighted, nullptr, nullptr);
+    const Index width = norm_.width();
+    for (Index first = 0; first < channels.count; first += width) {
+      float group_plain = 0, group_weighted = 0;
+      for (Index i = first, c = (channels.group + first) % norm_.channels; i < first + width; ++i, ++c) {
+        if (dscale) dscale[c] += weighted[i];
+        if (dbias) dbias[c] += plain[i];
+        const float gain = scale ? scale[c] : 1;
+        group_plain += gain * plain[i], group_weighted += gain * weighted[i];
+      }
+      std::fill_n(plain + first, width, group_plain), std::fill_n(weighted + first, width, group_weighted);
+    }
   }
 
   void RunLongRow(Team& team, Index row, float* dscale, float* dbias) const {
@@ -262,11 +297,11 @@ class Backward {
   void Write(const Block& block, const Dz& dz, float* plain, float* weighted) const {
     if (gradients_.dresidual) backend_.convert({{dz.data()}}, {gradients_.dresidual + block.start}, 1, block.size);
     if (!gradients_.dx) return;
-    const float factor = 1.0f / norm_.width();
-    for (Index i = 0; i < block.rows.count; ++i)
-      plain[i] = norm_.centred ? plain[i] * factor : 0, weighted[i] *= factor;
+    const Rows rows = block.Channels();
+    const float factor = 1.0f / norm_.row_size();
+    for (Index i = 0; i < rows.count; ++i) plain[i] = norm_.centred ? plain[i] * factor : 0, weighted[i] *= factor;
     const Floats dx(backend_, gradients_.dx + block.start, block.size, false);
-    backend_.rows.gradient(block.rows, dz.data(), plain, weighted, dx.data());
+    backend_.rows.gradient(rows, dz.data(), plain, weighted, dx.data());
     dx.Write();
   }
 
@@ -280,6 +315,12 @@ class Backward {
 };
 
 }  // namespace
+
+bool SuitsRows(const RowNorm& norm) {
+  if (norm.outer > 1) return false;
+  return norm.inner == 1 || (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows &&
+                             norm.row_size() <= 4 * kBlock);
+}
 
 constinit const RowMethod kByRows = {
     [](const Backend& backend, Team& team, const RowNorm& norm, float epsilon, Pointer y) {

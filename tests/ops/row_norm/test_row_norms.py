@@ -105,17 +105,20 @@ def test_random_group_norms(backend, data):
         ("group_norm", (700, 5 * 6), "float32", {"groups": 5}),
         ("group_norm", (1, 5000, 40), "float32", {"groups": 4, "activation": "relu"}),
         ("group_norm", (35, 120, 36), "bfloat16", {"groups": 36}),
+        ("group_norm", (45, 12, 7, 7), "float32", {"groups": 3, "axis": 1, "activation": "silu"}),
+        ("group_norm", (3, 16, 1024), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
     ],
 )
 @pytest.mark.sampled(2)
 def test_long_rows_and_many(backend, name, shape, dtype, options):
     given = ["scale", "bias", "residual"][: 3 if name == "group_norm" else 2]
-    check(name, operands(shape, shape[-1:], dtype, given), **options)
+    check(name, operands(shape, [shape[options.get("axis", -1)]], dtype, given), **options)
 
 
 FORMS = {
     "short rows": ("layer_norm", (1, -1), {}),
     "groups": ("group_norm", (1, -1, 2), {"groups": 1}),
+    "channels first": ("group_norm", (-1, 2, 16), {"groups": 1, "axis": 1}),
 }
 
 
@@ -135,6 +138,7 @@ FORMS = {
 )
 def test_hard_rows(backend, ops, form, repeats, row, expected):
     name, shape, options = FORMS[form]
+    repeats *= 8 if form == "channels first" else 1
     x = np.tile(np.float32(row), repeats).reshape(shape)
     y, gradients = both_passes(ops, name, {"x": x}, normal(9, *x.shape), tuple(options.items()))
     np.testing.assert_allclose(y.ravel(), np.tile(expected, repeats), rtol=0, atol=1e-5)

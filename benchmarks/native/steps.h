@@ -39,7 +39,8 @@ class Steps {
   Step OfDense(Index rows, Index inputs, Index outputs) {
     const Pointer y = Array(rows * outputs);
     const float* const bias = Floats(outputs);
-    const Dense forward{rows, inputs, outputs, type_, Activation::kRelu, Array(rows * inputs), Kernel(inputs, outputs)};
+    const Dense forward{rows, inputs, outputs, type_, Activation::kRelu, Array(rows * inputs), Kernel(inputs, outputs),
+                        {}};
     Dense backward = forward;
     backward.kept = y;
     const DenseGradients gradients{
@@ -84,7 +85,8 @@ class Steps {
     const Index weights = geometry.places() * channels * channels;
     const Pointer y = Array(outputs);
     const float* const bias = Floats(channels);
-    const Conv forward{geometry, 1, channels, channels, type_, false, Activation::kRelu, Array(inputs), Array(weights)};
+    const Conv forward{geometry,       1, channels, channels, type_, false, Activation::kRelu, Array(inputs),
+                       Array(weights), {}};
     Conv backward = forward;
     backward.kept = y;
     const ConvGradients gradients{Array(outputs), Array(outputs), Array(inputs), Array(weights), {Floats(channels)}};

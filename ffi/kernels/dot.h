@@ -113,7 +113,8 @@ template <class Product, int kRows, int kVectors, class Lanes>
     };
     const char* const a_end = a + words * Product::kSteps * a_word;
     if (ahead.runs) {
-      for (LineFetcher fetch(ahead); a != a_end;) fetch(), multiply_word();
+      LineFetcher fetch(ahead);
+      while (a != a_end) fetch(), multiply_word();
       continue;
     }
     // The usual tile spends as few instructions as it can on the loop itself.

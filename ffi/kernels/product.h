@@ -45,7 +45,7 @@ struct Ahead {
   const char* first = nullptr;
   Index runs = 0, stride = 0, lines = 0;
 
-  // Hands over the runs that this many lines will cover.
+  // Hands over about this many lines, as whole runs. To fetch a few too many or too few does no harm.
   [[gnu::always_inline]] Ahead Take(Index count) {
     if (runs <= 0 || lines == 0) return {};
     const Ahead taken{first, count > lines ? count / lines : 1, stride, lines};

@@ -190,10 +190,11 @@ def test_a_final_state_takes_the_buffer_of_the_initial_one(backend):
         (jx.dense, [(512, 256), (256, 256)]),
         (jax.vmap(jx.dense), [(2048, 32, 32), (2048, 32, 32)]),
         (jx.batch_statistics, [(8192, 256)]),
+        (jx.layer_norm, [(4096, 256)]),
         (jx.rnn, [(64, 32, 128), (128, 128), (128, 128)]),
         (jx.brgemm, [(4, 256, 128), (4, 128, 256)]),
     ],
-    ids=["dense", "mapped", "batch_statistics", "rnn", "brgemm"],
+    ids=["dense", "mapped", "batch_statistics", "layer_norm", "rnn", "brgemm"],
 )
 def test_xla_counts_enough_work_in_a_large_call_to_dispatch_it_asynchronously(function, shapes):
     """It runs a program of under 1,000 operations on the caller's thread."""
@@ -206,7 +207,7 @@ def test_xla_counts_enough_work_in_a_large_call_to_dispatch_it_asynchronously(fu
 @pytest.mark.parametrize(
     ("function", "shapes", "dtype"),
     [
-        (jx.dense, [(64, 256), (256, 256)], "float32"),
+        (jx.dense, [(256, 256), (256, 256)], "float32"),
         (jx.layer_norm, [(1024, 512)], "float32"),
         (jx.batch_statistics, [(1024, 512)], "float32"),
         (jx.brgemm, [(1, 256, 512), (1, 512, 512)], "int8"),

@@ -89,9 +89,11 @@ void CheckPrefetch(const Scope& scope) {
              {rows, columns, depth, 1, Type::kF32, {{a.data()}, depth, 1}, plain, {{out.data()}, columns}});
     std::vector<int> fetches(depth * columns / line);
     for (Dot& dot : dots) {
-      for (Ahead piece; (piece = dot.ahead.Take(1)).runs;) {
+      for (Ahead piece; (piece = dot.ahead.Take(2 * dot.ahead.lines)).runs;) {
         const Index first = (piece.first - plain.data.as<char>()) / kLineBytes;
-        for (Index i = 0; i < piece.lines; ++i) ++fetches.at(first + i);
+        for (Index i = 0; i < piece.runs * piece.lines; ++i) {
+          ++fetches.at(first + i / piece.lines * piece.stride / kLineBytes + i % piece.lines);
+        }
       }
     }
     Expect(std::ranges::max(fetches) == 1, "a line is fetched twice");

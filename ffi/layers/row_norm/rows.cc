@@ -14,9 +14,9 @@ namespace {
 
 constexpr Index kBlock = 2048, kBlockRows = 64;
 constexpr Index kBlocksPerTask = 16;
-// The terms that a channel's sum takes one after another before it is added to one in double precision are at most 64.
-// Where it has many elements in an example, adding up those takes most of them.
-constexpr Index kExamplesInFloat32 = 64, kImagesInFloat32 = 8, kMostInner = 1024;
+// A channel's float32 sum takes at most 64 terms in a row before it is added to one in double precision. With four
+// lanes, the pixels of one image are already 32 of them.
+constexpr Index kExamplesInFloat32 = 64, kImagesInFloat32 = 8, kMostInner = 256;
 
 // Part of an array as float32: where it lies, or else in a buffer.
 class Floats {
@@ -41,12 +41,12 @@ class Floats {
 struct Cut {
   explicit Cut(const RowNorm& norm)
       : rows(norm.examples * norm.groups),
-        segment(norm.inner == 1 ? EvenPiece(norm.width(), kBlock, kPanel) : norm.row_size()),
+        segment(EvenPiece(norm.row_size(), kBlock, kPanel)),
         segments(CeilDiv(norm.row_size(), segment)),
         block_rows(
             std::clamp<Index>(kBlock / norm.row_size(), 1,
                               norm.inner == 1 ? kBlockRows : std::min(kBlockRows / norm.width(), kImagesInFloat32))),
-        task_rows(block_rows * CeilDiv(kBlocksPerTask, CeilDiv(norm.row_size(), kBlock))) {}
+        task_rows(block_rows * CeilDiv(kBlocksPerTask, segments)) {}
 
   const Index rows, segment, segments, block_rows, task_rows;
 };
@@ -318,8 +318,8 @@ class Backward {
 
 bool SuitsRows(const RowNorm& norm) {
   if (norm.outer > 1) return false;
-  return norm.inner == 1 || (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows &&
-                             norm.row_size() <= 4 * kBlock);
+  return norm.inner == 1 ||
+         (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows && norm.row_size() <= kBlock);
 }
 
 constinit const RowMethod kByRows = {

@@ -56,7 +56,7 @@ class Brgemm(Operation):
         return product_work(rows, batch * depth, columns)
 
     def speedup(self, operands: Specs) -> float:
-        return 4 / operands["a"].dtype.itemsize
+        return 4 if operands["a"].dtype.itemsize == 1 else 1
 
     def joins_rows(self, groups: int) -> bool:
         """Joining copies `a`, and with groups `y` too. A user who maps blocks has laid them out to avoid that."""

@@ -106,13 +106,22 @@ def test_random_group_norms(backend, data):
         ("group_norm", (1, 5000, 40), "float32", {"groups": 4, "activation": "relu"}),
         ("group_norm", (35, 120, 36), "bfloat16", {"groups": 36}),
         ("group_norm", (45, 12, 7, 7), "float32", {"groups": 3, "axis": 1, "activation": "silu"}),
-        ("group_norm", (3, 16, 1024), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
+        ("group_norm", (3, 16, 256), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
     ],
 )
 @pytest.mark.sampled(2)
 def test_long_rows_and_many(backend, name, shape, dtype, options):
     given = ["scale", "bias", "residual"][: 3 if name == "group_norm" else 2]
     check(name, operands(shape, [shape[options.get("axis", -1)]], dtype, given), **options)
+
+
+@pytest.mark.parametrize("pixels", [256, 1024])
+def test_many_small_terms_of_a_channels_gradient_keep_to_the_bound(backend, pixels):
+    """A float32 sum that starts with a one drops each of the others."""
+    dy = np.full((16, 2, pixels), 0.99 * 2**-24, np.float32)
+    dy[0, :, :8] = 1
+    _, gradients = both_passes(jx, "group_norm", operands(dy.shape, [2]), dy, (("groups", 1), ("axis", 1)))
+    np.testing.assert_allclose(gradients["bias"], dy.sum((0, 2), np.float64), rtol=4e-6)
 
 
 FORMS = {

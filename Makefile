@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := $(shell find ffi tests/native -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt) CMakeLists.txt
 CPP_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test smoke sanitize check lint bench amx-model many-cores clean
+.PHONY: demo test smoke sanitize check lint bench amx-model clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
@@ -52,10 +52,10 @@ bench: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch' 2>/dev/null || $(TORCH_PYTHON) -m pip install torch==2.13.0
 	$(foreach work,$(WORK),$(BIN)/python -m $(BENCH_$(work)) --only '$(ONLY)' &&) true
 
-# The model of AMX needs r15: its tile products wait for each other there.
-amx-model many-cores: $(VENV)/installed
-	g++ -std=c++20 -O3 -ffixed-r15 -Iffi benchmarks/native/$(subst -,_,$@).cc $(BUILD)/ffi/liblayers.a -o build/$@
-	build/$@
+# The model's tile products wait for each other in r15.
+amx-model: $(VENV)/installed
+	g++ -std=c++20 -O3 -ffixed-r15 -Iffi benchmarks/amx_model.cc $(BUILD)/ffi/liblayers.a -o build/amx_model
+	build/amx_model
 
 clean:
 	rm -rf $(VENV) build

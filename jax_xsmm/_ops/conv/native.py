@@ -121,7 +121,8 @@ class Conv(_Sliding, FusedLayer):
 def one_input_each(x: jax.Array, filter: spec.Filter) -> tuple[jax.Array, spec.Filter]:
     """A depthwise layer with a multiplier, as one without."""
     if filter.groups == filter.inputs > 1 and filter.inputs < filter.outputs < _LEAST_MULTIPLIER * filter.inputs:
-        x = jnp.repeat(x, filter.outputs // filter.inputs, axis=-1)
+        # In float32, so that the copies' gradients are rounded only after they are added up.
+        x = jnp.repeat(x.astype(FLOAT32), filter.outputs // filter.inputs, axis=-1)
         return x, filter._replace(groups=filter.outputs, inputs=filter.outputs)
     return x, filter
 

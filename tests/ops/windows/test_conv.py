@@ -94,6 +94,13 @@ def test_random_layers(seed):
     check(*random_layer(seed), dtype, (None, "relu", "tanh")[seed % 3], precision=HIGHEST)
 
 
+def test_a_multipliers_gradients_are_added_up_before_they_are_rounded():
+    x, dy = jnp.ones((1, 1, 2), jnp.bfloat16), jnp.array([[[1 + 2**-7, 1 + 2**-6] * 2]], jnp.bfloat16)
+    kernel = jnp.array([[[1 + 2**-7, -1] * 2]], jnp.bfloat16)
+    (dx,) = run_native(lambda x: jax.vjp(lambda x: jx.conv(x, kernel, groups=2), x)[1](dy), x)
+    assert dx.dtype == jnp.bfloat16 and (dx == 2**-14).all()
+
+
 SAME = {"padding": ((1, 1), (1, 1))}
 
 

@@ -39,8 +39,9 @@ smoke: $(VENV)/installed
 sanitize: $(VENV)/installed
 	$(BIN)/pytest -q -m slow tests/native -k gcc_address
 
+# Sorted by their number of tests, the longest files would start last.
 check: $(VENV)/installed
-	$(BIN)/pytest -q -m slow --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest -q -m slow --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

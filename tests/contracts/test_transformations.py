@@ -149,9 +149,9 @@ def test_an_export_may_leave_the_number_of_rows_open(case):
 
 @pytest.mark.no_kernel
 def test_other_platforms_get_the_same_results_from_plain_jax(case):
-    """With the check of its platform disabled, what was lowered for a GPU runs here."""
+    """With the check of its platform disabled, what was lowered for a TPU runs here. A GPU's `cumsum` would not."""
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    export = jax.export.export(jax.jit(case.value_and_gradient), platforms=["cuda"], disabled_checks=anywhere)
+    export = jax.export.export(jax.jit(case.value_and_gradient), platforms=["tpu"], disabled_checks=anywhere)
     compiled = jax.jit(export(case.point).call).lower(case.point).compile()
     assert not targets(compiled)
     case.assert_close(compiled(case.point), (case.value, case.gradient))

@@ -135,6 +135,8 @@ class Choices:
         )
         changes = {"depth": 1} if miss else {}
         changes |= {"batch": (own.hidden,)} if miss == "transposed state" else {}
+        # Unless the state that is not carried on is read, holding the old one is a mask.
+        changes |= {"shown": ("h", *own.shown)} if miss == "held state" else {}
         changes |= {"layout": "fused"} if miss == "r on the input too" else {}
         # Rounding would move a sum across relu's step.
         changes |= {"activation": "tanh", "dense_before": False} if own.dtype == "bfloat16" else {}

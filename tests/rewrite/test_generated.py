@@ -1,5 +1,7 @@
 """Generated programs keep their values and derivatives. The true layers among them are found, and no near miss is."""
 
+import dataclasses
+
 import pytest
 from rewrite import layer_programs, loop_programs
 from rewrite.loop_programs import Choices
@@ -18,6 +20,12 @@ def test_cells(seed):
 @pytest.mark.parametrize("seed", seeds(0, 3))
 def test_near_misses_of_cells(seed, miss):
     loop_programs.program(Choices.drawn(seed, miss)).check()
+
+
+@pytest.mark.parametrize("kind", ["gru", pytest.param("lstm", marks=pytest.mark.slow)])
+def test_a_held_state_is_a_mask_if_only_the_carried_one_is_read(kind):
+    program = loop_programs.program(Choices(kind, "held state", reset="before", shown=("old h", "carried h")))
+    dataclasses.replace(program, counts={kind: 1}).check()
 
 
 @pytest.mark.parametrize("seed", seeds(10, 150))

@@ -17,7 +17,8 @@ void Check(const Scope& scope, Random& random) {
     examples = 1 + random.Below(3), outer = inner = 1, groups = 2, width = 2040 + random.Below(5000);
   // Channels first, on both sides of each limit of the method that takes a channel for a row.
   if (random.OneIn(5)) {
-    examples = 1 + random.Below(20), outer = 1, groups = 1 + random.Below(3), width = random.Pick({1, 3, 8, 9, 64, 65});
+    examples = 1 + random.Below(20), outer = 1, groups = 1 + random.Below(3),
+    width = random.Pick({1, 3, 16, 17, 64, 65});
     inner = width < 64 && examples < 8 ? random.Pick({200, 256, 257}) : random.Pick({15, 16, 17, 32, 49});
   }
   groups = std::max<Index>(groups, 1);

@@ -17,6 +17,7 @@ constexpr Index kBlocksPerTask = 16;
 // A channel's float32 sum takes at most 64 terms in a row before it is added to one in double precision. With four
 // lanes, the pixels of one image are already 32 of them.
 constexpr Index kExamplesInFloat32 = 64, kImagesInFloat32 = 8, kMostInner = 256;
+constexpr Index kLargestGroup = 2 * kBlock;  // Of an image. It is never cut, and longer float32 sums lose digits.
 
 // Part of an array as float32: where it lies, or else in a buffer.
 class Floats {
@@ -41,7 +42,7 @@ class Floats {
 struct Cut {
   explicit Cut(const RowNorm& norm)
       : rows(norm.examples * norm.groups),
-        segment(EvenPiece(norm.row_size(), kBlock, kPanel)),
+        segment(norm.inner == 1 ? EvenPiece(norm.width(), kBlock, kPanel) : norm.row_size()),
         segments(CeilDiv(norm.row_size(), segment)),
         block_rows(
             std::clamp<Index>(kBlock / norm.row_size(), 1,
@@ -318,8 +319,8 @@ class Backward {
 
 bool SuitsRows(const RowNorm& norm) {
   if (norm.outer > 1) return false;
-  return norm.inner == 1 ||
-         (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows && norm.row_size() <= kBlock);
+  return norm.inner == 1 || (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows &&
+                             norm.row_size() <= kLargestGroup);
 }
 
 constinit const RowMethod kByRows = {

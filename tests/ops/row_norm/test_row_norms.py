@@ -106,7 +106,7 @@ def test_random_group_norms(backend, data):
         ("group_norm", (1, 5000, 40), "float32", {"groups": 4, "activation": "relu"}),
         ("group_norm", (35, 120, 36), "bfloat16", {"groups": 36}),
         ("group_norm", (45, 12, 7, 7), "float32", {"groups": 3, "axis": 1, "activation": "silu"}),
-        ("group_norm", (3, 16, 256), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
+        ("group_norm", (3, 32, 256), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
     ],
 )
 @pytest.mark.sampled(2)

@@ -31,15 +31,13 @@ Sweep AdjointSweep(const Conv& conv, Pointer dz) {
   return sweep;
 }
 
-const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
-  if (sweep.inputs == 1 && sweep.outputs == 1) return kDepthwise;
-  const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
-  return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPhases;
+const Method& ChooseMethod(const Sweep& sweep) {
+  return sweep.inputs == 1 && sweep.outputs == 1 ? kDepthwise : kByPhases;
 }
 
-void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep& sweep, const ConvOutput& output) {
+void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
   if (sweep.geometry.outputs() == 0 || output.channels == 0) return;
-  ChooseMethod(conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
+  ChooseMethod(sweep).convolve(backend, team, sweep, output);
 }
 
 void BackThroughActivation(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
@@ -70,17 +68,17 @@ void ConvOutput::Finish(const Backend& backend, SumBlock block, Index pixel, Ind
 }
 
 void ConvForward(const Backend& backend, Team& team, const Conv& conv, const float* bias, Pointer y) {
-  Convolve(backend, team, conv, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
+  Convolve(backend, team, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
 }
 
 void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
   if (conv.outputs && (gradients.dz || gradients.dbias)) BackThroughActivation(backend, team, conv, gradients);
   const Pointer dz = gradients.dz ? gradients.dz : gradients.dy;
-  if (gradients.dx) Convolve(backend, team, conv, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
+  if (gradients.dx) Convolve(backend, team, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
   const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
   if (!gradients.dkernel || weights == 0) return;
   const Sweep sweep = ForwardSweep(conv);
-  ChooseMethod(conv, sweep, {conv.x, dz}).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
+  ChooseMethod(sweep).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
 }
 
 double ConvWork(const Conv& conv) {

@@ -145,14 +145,14 @@ def test_winograd_keeps_its_bound_on_a_large_mean():
     assert np.abs(run_native(jx.conv, x, kernel) - exact).max() <= 3e-5 * largest.max()
 
 
-def test_only_the_highest_precision_sums_directly():
+def test_whole_numbers_stay_whole():
     """Sums of small integers are exact, unless they are transformed."""
     x, kernel = jnp.round(3 * normal(0, 8, 16, 16, 32)), jnp.round(3 * normal(1, 3, 3, 32, 32))
     exact = jx.reference.conv(x, kernel)
     np.testing.assert_array_equal(jx.conv(x, kernel, precision=HIGHEST), exact)
     with jax.default_matmul_precision("highest"):
         np.testing.assert_array_equal(jx.conv(x, kernel), exact)
-    assert (jx.conv(x, kernel) != exact).any()
+    np.testing.assert_array_equal(jx.conv(x, kernel), exact)
 
 
 @pytest.mark.parametrize("precision", [None, HIGHEST])
@@ -160,7 +160,7 @@ def test_a_nan_stays_in_its_image(precision):
     x = normal(0, 8, 14, 14, 32).at[3, 13, 13, 5].set(jnp.nan)
     y = jx.conv(x, normal(1, 3, 3, 32, 32), precision=precision)
     assert np.isnan(y[3, 12:, 12:]).all() and np.flatnonzero(np.isnan(y).any((1, 2, 3))).tolist() == [3]
-    assert precision is None or np.isnan(y).sum() == 4 * 32
+    assert np.isnan(y).sum() == 4 * 32
 
 
 def test_a_stride_that_skips_pixels():

@@ -6,8 +6,8 @@ add_library(layers STATIC
   gemm/loop_nest.cc gemm/weights.cc
   layers/batch_norm/batch_norm.cc
   layers/brgemm/brgemm.cc
-  layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/in_place.cc layers/conv/patches.cc layers/conv/phases.cc
-  layers/conv/winograd.cc
+  layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/filter.cc layers/conv/guard.cc layers/conv/in_place.cc
+  layers/conv/patches.cc layers/conv/phases.cc layers/conv/winograd.cc
   layers/dense/dense.cc layers/dense/members.cc
   layers/pool/pool.cc
   layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc

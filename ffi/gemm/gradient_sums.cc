@@ -22,6 +22,16 @@ void GradientSum::Zero(Index part) const {
   if (out_) std::fill_n(Part(part).origin.as<float>(), size_, 0);
 }
 
+void GradientSum::AddRounds(const Backend& backend, Index part, Index rounds,
+                            FunctionRef<void(Index, Matrix)> round) const {
+  const Scratch later((rounds > 1) * size_);
+  round(0, Part(part));
+  for (Index index = 1; index < rounds; ++index) {
+    round(index, {later.pointer(), columns_});
+    backend.combine(BinaryOp::kAdd, Part(part), 1, {later.pointer()}, 1, 1, size_);
+  }
+}
+
 void GradientSum::Finish(const Backend& backend, Team& team) const {
   if (!out_ || (first_is_out_ && parts_ == 1)) return;
   constexpr Index kPiece = 8192;

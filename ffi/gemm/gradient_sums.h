@@ -30,6 +30,9 @@ class GradientSum {
   explicit operator bool() const { return bool(out_); }
   Matrix Part(Index part) const;
   void Zero(Index part) const;
+  // Writes a part as the sum of rounds, each of which writes sums of its own: float32 drifts if one takes too many
+  // terms.
+  void AddRounds(const Backend& backend, Index part, Index rounds, FunctionRef<void(Index, Matrix)> round) const;
   // Adds up the parts, all of which must have been written.
   void Finish(const Backend& backend, Team& team) const;
 

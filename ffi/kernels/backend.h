@@ -63,6 +63,7 @@ struct VectorKernels {
   void (*expand)(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
 
   WindowKernels windows;
+  GuardKernels guard;
   RowKernels rows;
 
   // Each adds to tables of sums: of x - centre, its square and the mask; and of dz and dz * (x - mean).

@@ -193,5 +193,33 @@ void WeightGradient(const Window& arguments) {
   arguments.rounds ? typed(Loader<float, true>{}) : typed(Loader<float>{});
 }
 
+template <int kVectors, class Lanes>
+inline void CorrelateVectors(const float* x, const float* weights, Index terms, float* totals, Lanes last) {
+  const auto load = [last](const float* from, int v) {
+    return v == kVectors - 1 ? LoadFloats(from + v * kLanes, last) : LoadFloats(from + v * kLanes, Whole{});
+  };
+  Vec sums[kVectors] = {};
+  for (Index term = 0; term < terms; ++term) {
+    const Vec weight = Splat(weights[term]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) sums[v] = Fma(load(x + term, v), weight, sums[v]);
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < kVectors; ++v) {
+    const Vec total = load(totals, v) + sums[v];
+    v == kVectors - 1 ? Store(totals + v * kLanes, total, last) : Store(totals + v * kLanes, total);
+  }
+}
+
+template <int kVectors = 8>
+void Correlate(const float* x, const float* weights, Index terms, float* sums, Index count) {
+  constexpr Index kWidth = kVectors * kLanes;
+  for (; count >= kWidth; x += kWidth, sums += kWidth, count -= kWidth) {
+    CorrelateVectors<kVectors>(x, weights, terms, sums, Whole{});
+  }
+  if (count > kWidth - kLanes) return CorrelateVectors<kVectors>(x, weights, terms, sums, int(count - kWidth + kLanes));
+  if constexpr (kVectors > 1) Correlate<kVectors - 1>(x, weights, terms, sums, count);
+}
+
 }  // namespace
 }  // namespace jax_xsmm

@@ -7,6 +7,7 @@
 #include "kernels/dot.h"
 #include "kernels/epilogue.h"
 #include "kernels/expand.h"
+#include "kernels/guard.h"
 #include "kernels/inner.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
@@ -49,7 +50,8 @@ constexpr VectorKernels kVectorKernels = {
     .add_offsets = AddOffsets,
     .count_bits = CountBits,
     .expand = ExpandPanel,
-    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, TransformForWinograd},
+    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, TransformForWinograd},
+    .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
     .moments = Moments,
     .gradient_sums = GradientSums,

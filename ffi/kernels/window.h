@@ -1,4 +1,4 @@
-// What the kernels of sliding windows are given. All of them have channels in their lanes.
+// What the kernels of sliding windows are given. All but `correlate` have channels in their lanes.
 #pragma once
 
 #include "base/types.h"
@@ -37,6 +37,8 @@ struct Square {
   Index first_row = 0, end_row = 6, first_column = 0, end_column = 6;
 };
 
+constexpr Index kTileSide = 4;  // Of the outputs that Winograd's algorithm computes together.
+
 // The transforms of Winograd's F(4 x 4, 3 x 3).
 enum class Winograd {
   kInput,           // 6 x 6 pixels to 6 x 6 points.
@@ -52,7 +54,31 @@ struct WindowKernels {
   void (*sum)(const Window&);              // to = factor * sum of from.
   void (*max)(const Window&);              // Also writes `places`, laid out like `to`, if that is present.
   void (*route)(const Window&);            // to = sum of from where `places`, laid out like it, is the tap's.
+  // sums[i] += the sum over j < terms of x[i + j] * weights[j], for i < count.
+  void (*correlate)(const float* x, const float* weights, Index terms, float* sums, Index count);
   void (*winograd)(Winograd, const Square& from, const Square& to, Index channels);
+};
+
+// Some tiles of a 3 x 3 convolution: the pixels that they read, whose channels have no gaps, and how many outputs.
+struct Region {
+  static constexpr Index kMostRows = 8 * kTileSide, kMostColumns = 16 * kTileSide;
+
+  Square pixels;
+  Index rows, columns;
+};
+
+// Over a tile's windows, the least and the most of their largest magnitudes. The least is 0 if a window holds two equal
+// pixels, and the most is NaN if a value is.
+struct TileRange {
+  float least, most;
+};
+
+struct GuardKernels {
+  void (*measure_tiles)(const Region&, TileRange* ranges, Index ranges_stride);
+  void (*sum_magnitudes)(const float* panel, Index rows, float* sums);  // For each of its columns.
+  bool (*are_finite)(const float* values, Index count);
+  // Whether a column of float32 holds only whole numbers, and not only zeros.
+  bool (*has_whole_column)(Matrix, Index rows, Index columns);
 };
 
 }  // namespace jax_xsmm

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "harness.h"
 #include "layers/conv/conv.h"
@@ -84,6 +85,17 @@ Conv FastConv(Random& random) {
   return conv;
 }
 
+// One channel, and lines that are long enough to fill the lanes.
+Conv FilterConv(Random& random) {
+  Conv conv{AnyGeometry(random, true), 1, 1, 1, random.FloatType(), false, random.AnyActivation(), {}, {}, {}};
+  conv.geometry.batch = 1 + random.Below(2);
+  Axis& axis = conv.geometry.axes[2];
+  axis.window = random.Pick({6, 19, 70}), axis.dilation = 1, axis.padding = random.Below(axis.window + 9) - 2;
+  axis.input = 100 + random.Below(random.Pick({40, 600})), axis.output = axis.input * axis.input_dilation / axis.stride;
+  for (Axis& outer : std::span(conv.geometry.axes, 2)) outer.output = std::min<Index>(outer.output, 2);
+  return conv;
+}
+
 // Read in place, and large enough in one way to be cut: long lines, many lines or images, or slabs of the weights.
 Conv InPlaceConv(Random& random, Type compute, int way) {
   Conv conv{{random.Pick({4, 9}), {}}, 1, 4, 13 + random.Below(8), compute, true, random.AnyActivation(), {}, {}, {}};
@@ -121,9 +133,16 @@ void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_t
   const Geometry& geometry = layer.geometry;
   const Index inputs = layer.groups * layer.inputs, outputs = layer.groups * layer.outputs;
   const Index depth = geometry.places() * layer.inputs;
-  const Array x = random.Floats(geometry.inputs() * inputs, any_type()), bias = random.Floats(outputs);
+  Array x = random.Floats(geometry.inputs() * inputs, any_type());
+  const Array bias = random.Floats(outputs);
   const Array kernel = random.Floats(depth * outputs, any_type(), 2 / std::sqrt(depth));
-  const Array dy = random.Floats(geometry.outputs() * outputs, any_type());
+  Array dy = random.Floats(geometry.outputs() * outputs, any_type());
+  // Runs of zero pixels, which Winograd's algorithm leaves to direct sums.
+  for (const auto& [array, channels] : {std::pair{&x, inputs}, std::pair{&dy, outputs}}) {
+    for (Index pixel = 0; pixel + 2 <= array->size() / channels; pixel += 2 + random.Below(200)) {
+      if (random.Coin()) std::fill_n(array->values.begin() + pixel * channels, 2 * channels, 0);
+    }
+  }
   const Values seen_x = Rounded(x.values, layer.compute), seen_kernel = Rounded(kernel.values, layer.compute);
   const std::vector<Link> links = Links(geometry);
   const auto for_each_product = [&](auto body) {
@@ -218,6 +237,8 @@ void TestWindows(const Scope& scope) {
   Scope few = scope;
   few.cases = 1 + scope.cases / 50;
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FastConv(random), true); });
+  few.cases = 1 + scope.cases / 8;
+  ForEachCase(few, [&](Random& random) { CheckConv(few, random, FilterConv(random), random.Coin()); });
   CheckPaddingIsFree(scope);
   Random random(0);
   const Axis padded{3, 3, 3, 1, 1, 1, 1};  // With enough images for the rows of AMX's tiles.

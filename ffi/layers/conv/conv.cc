@@ -31,13 +31,15 @@ Sweep AdjointSweep(const Conv& conv, Pointer dz) {
   return sweep;
 }
 
-const Method& ChooseMethod(const Sweep& sweep) {
-  return sweep.inputs == 1 && sweep.outputs == 1 ? kDepthwise : kByPhases;
+const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
+  if (sweep.inputs == 1 && sweep.outputs == 1) return SuitsFilter(sweep) ? kFilter : kDepthwise;
+  const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
+  return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPhases;
 }
 
-void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
+void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep& sweep, const ConvOutput& output) {
   if (sweep.geometry.outputs() == 0 || output.channels == 0) return;
-  ChooseMethod(sweep).convolve(backend, team, sweep, output);
+  ChooseMethod(conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
 }
 
 void BackThroughActivation(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
@@ -67,18 +69,24 @@ void ConvOutput::Finish(const Backend& backend, SumBlock block, Index pixel, Ind
   if (out.origin.data != block.sums.origin.data) backend.convert(block.sums, out, block.rows, block.columns);
 }
 
+void Round(const Backend& backend, Type compute, Matrix from, float* to, Index rows, Index columns) {
+  const Format format = compute == Type::kF32 ? Format::kF32 : Format::kRoundedF32;
+  backend.pack(
+      {from.origin, rows, columns, from.stride, 1, format, false, reinterpret_cast<char*>(to), columns * kWordBytes});
+}
+
 void ConvForward(const Backend& backend, Team& team, const Conv& conv, const float* bias, Pointer y) {
-  Convolve(backend, team, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
+  Convolve(backend, team, conv, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
 }
 
 void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
   if (conv.outputs && (gradients.dz || gradients.dbias)) BackThroughActivation(backend, team, conv, gradients);
   const Pointer dz = gradients.dz ? gradients.dz : gradients.dy;
-  if (gradients.dx) Convolve(backend, team, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
+  if (gradients.dx) Convolve(backend, team, conv, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
   const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
   if (!gradients.dkernel || weights == 0) return;
   const Sweep sweep = ForwardSweep(conv);
-  ChooseMethod(sweep).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
+  ChooseMethod(conv, sweep, {conv.x, dz}).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
 }
 
 double ConvWork(const Conv& conv) {

@@ -36,7 +36,7 @@ TileSize TileOf(const Backend& backend, Type type) {
   return backend.Find(type == Type::kBf16 ? DotKind::kBf16 : DotKind::kF32)->tile;
 }
 
-// The rows of a product are outputs that have the same taps: neighbours in a line, or one pixel of several images.
+// The rows of a product are outputs that have the same taps: neighbours in a line, or one pixel of several lines.
 class Forward {
  public:
   Forward(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, const ConvOutput& output)
@@ -50,10 +50,8 @@ class Forward {
         weights_(backend, team, sweep, Weights::FormatFor(backend, sweep.compute, kPanel), depth_,
                  [this](auto body) { ForEachTap(body); }) {}
 
-  // A slab of the weights stays in the second cache while all the images go by.
   void Run(Team& team) const {
-    const Index fitting = L2Bytes() * 7 / 16 / (depth_ * SizeOf(sweep_.compute)) / (4 * kPanel) * (4 * kPanel);
-    const Index slab = EvenPiece(sweep_.outputs, std::max(fitting, 4 * kPanel), 4 * kPanel);
+    const Index slab = Slab();
     const Index slabs = CeilDiv(sweep_.outputs, slab), batch = sweep_.geometry.batch, sets = CeilDiv(batch, tile_.rows);
     const Index heights = phase_.height.outputs, lines = phase_.depth.outputs * heights, width = phase_.width.outputs;
     const Index cuts = CeilDiv(4 * team.size(), sweep_.groups * slabs * sets * lines);
@@ -63,11 +61,39 @@ class Forward {
       const Index first = next(pieces) * piece, line = next(lines), set = next(sets), column = next(slabs) * slab;
       const Index image = batch * set / sets;
       RunLines({image, line / heights, line % heights, first, std::min(piece, width - first), 0},
-               batch * (set + 1) / sets - image, task, column, std::min(slab, sweep_.outputs - column));
+               {batch * (set + 1) / sets - image, x_.image, sweep_.geometry.outputs() / batch}, task, column,
+               std::min(slab, sweep_.outputs - column));
+    });
+  }
+
+  void Run(Team& team, TileList list) const {
+    const Tiles tiles(sweep_.geometry);
+    const Index slab = Slab(), count = list.size();
+    const Index piece = std::min(kLongestLine / kTileSide, CeilDiv(count, team.size())), pieces = CeilDiv(count, piece);
+    team.For(CeilDiv(sweep_.outputs, slab) * pieces, [&](Index task) {
+      const Index first = task % pieces * piece, column = task / pieces * slab;
+      tiles.ForEachRun(list.subspan(first, std::min(piece, count - first)), [&](const Rectangle& run) {
+        for (Index row = run.row, lines; row < run.row + run.rows; row += lines) {
+          lines = std::min(phase_.height.SegmentOf(row).end, run.row + run.rows) - row;
+          RunLines({run.image, 0, row, run.column, run.columns, 0}, {lines, x_.line, phase_.width.outputs}, 0, column,
+                   std::min(slab, sweep_.outputs - column));
+        }
+      });
     });
   }
 
  private:
+  // Evenly spaced lines that have the same taps: how many, and how far apart, in elements of x and in outputs.
+  struct Lines {
+    Index count, x, outputs;
+  };
+
+  // The columns of the weights that stay in the second cache while all the images go by.
+  Index Slab() const {
+    const Index fitting = L2Bytes() * 7 / 16 / (depth_ * SizeOf(sweep_.compute)) / (4 * kPanel) * (4 * kPanel);
+    return EvenPiece(sweep_.outputs, std::max(fitting, 4 * kPanel), 4 * kPanel);
+  }
+
   // Taps lie in the weights as they do in the image.
   Index RowOfWeights(Index d, Index h, Index w) const {
     const Comb& width = phase_.width;
@@ -83,23 +109,22 @@ class Forward {
     }
   }
 
-  // The same line of several images.
-  void RunLines(const Line& line, Index images, Index group, Index column, Index columns) const {
+  void RunLines(const Line& line, const Lines& lines, Index group, Index column, Index columns) const {
     const Comb& width = phase_.width;
-    const Index pixel = phase_.Output(line), image_pixels = sweep_.geometry.outputs() / sweep_.geometry.batch;
+    const Index pixel = phase_.Output(line);
     const Index channel = group * sweep_.outputs + column;
-    const Scratch buffer((output_.y.type != Type::kF32) * images * line.count * columns);
+    const Scratch buffer((output_.y.type != Type::kF32) * lines.count * line.count * columns);
     const Matrix sums =
         buffer.pointer() ? Matrix{buffer.pointer(), columns} : output_.At(pixel, width.output_step).From(0, channel);
-    const Index image_sums = buffer.pointer() ? line.count * columns : image_pixels * output_.channels;
+    const Index line_sums = buffer.pointer() ? line.count * columns : lines.outputs * output_.channels;
     const Comb::Segment* wide = &width.SegmentOf(line.first);
     for (Line part = line; part.first < line.first + line.count; part.first += part.count, ++wide) {
       part.count = std::min(wide->end, line.first + line.count) - part.first;
       // Evenly spaced outputs: how many, and how far apart they are in x and in the sums.
       struct {
         Index count, x, sums;
-      } rows{part.count, width.stride * x_.pixel, sums.stride}, repeats{images, x_.image, image_sums};
-      if (rows.count < 2 * images && rows.count != images) std::swap(rows, repeats);
+      } rows{part.count, width.stride * x_.pixel, sums.stride}, repeats{lines.count, lines.x, line_sums};
+      if (rows.count < 2 * lines.count && rows.count != lines.count) std::swap(rows, repeats);
       ForEachProduct(part, *wide, group, column, [&](Gemm& gemm) {
         gemm.rows = rows.count, gemm.columns = columns, gemm.a.outer_stride = rows.x;
         gemm.out = {sums.Row(part.first - line.first), rows.sums};
@@ -109,9 +134,9 @@ class Forward {
         }
       });
     }
-    for (Index image = 0; image < images; ++image) {
-      output_.Finish(backend_, {sums.From(0, image * image_sums), 0, 0, line.count, columns},
-                     pixel + image * image_pixels, width.output_step, channel);
+    for (Index i = 0; i < lines.count; ++i) {
+      output_.Finish(backend_, {sums.From(0, i * line_sums), 0, 0, line.count, columns}, pixel + i * lines.outputs,
+                     width.output_step, channel);
     }
   }
 
@@ -329,6 +354,8 @@ constinit const PhaseMethod kInPlace = {
     [](const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, const ConvOutput& output) {
       Forward(backend, team, sweep, phase, output).Run(team);
     },
+    [](const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, TileList list,
+       const ConvOutput& output) { Forward(backend, team, sweep, phase, output).Run(team, list); },
     [](const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, const GradientPart& part) {
       Gradient(backend, sweep, phase, part, team.size()).Run(team);
     }};

@@ -37,16 +37,24 @@ struct Sweep {
   }
 };
 
+// Rows of floats as the products see them. Up to kPanel elements after the last are written too.
+void Round(const Backend& backend, Type compute, Matrix from, float* to, Index rows, Index columns);
+
 struct Method {
   void (*convolve)(const Backend&, Team&, const Sweep&, const ConvOutput&);
   // dkernel is [places, inputs, groups * outputs], and dz is like the outputs.
   void (*kernel_gradient)(const Backend&, Team&, const Sweep&, Pointer dz, Pointer dkernel);
 };
 
+// In how many rounds each part of the batch sums the kernel's gradient.
+constexpr Index Rounds(Index pixels, Index parts) { return 1 + pixels / (parts << 16); }
+
 extern const Method kByPhases;   // Any convolution.
 extern const Method kDepthwise;  // One input and one output in each group.
+extern const Method kFilter;     // Where SuitsFilter.
 extern const Method kWinograd;   // Where WinogradPays, on float32 arrays.
 
+bool SuitsFilter(const Sweep& sweep);
 bool WinogradPays(const Sweep& sweep);
 
 }  // namespace jax_xsmm

@@ -62,12 +62,6 @@ class Patches {
     return phase_.IsPointwise() && run_ == padded_run_ && sweep_.x.type == type_ && format_ != Format::kRoundedF32;
   }
 
- private:
-  bool JoinsTaps() const {
-    return sweep_.groups == 1 && phase_.width.tap_stride == 1 && phase_.width.place_step == 1 &&
-           sweep_.place_stride == sweep_.inputs * sweep_.input_stride;
-  }
-
   // Runs are written in order, as each spills zeros into the next.
   void GatherLine(Pointer x, const Line& line, Matrix rows) const {
     const Comb& width = phase_.width;
@@ -94,6 +88,12 @@ class Patches {
         }
       }
     }
+  }
+
+ private:
+  bool JoinsTaps() const {
+    return sweep_.groups == 1 && phase_.width.tap_stride == 1 && phase_.width.place_step == 1 &&
+           sweep_.place_stride == sweep_.inputs * sweep_.input_stride;
   }
 
   const Backend& backend_;
@@ -132,6 +132,38 @@ void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const
                       phase.width.output_step, channel);
       });
     }
+  });
+}
+
+void GatherTiles(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase, TileList list,
+                 const ConvOutput& output) {
+  constexpr Index kPixels = kTileSide * kTileSide;
+  const Tiles tiles(sweep.geometry);
+  const Patches patches(backend, sweep, phase);
+  const PhaseWeights weights(backend, team, sweep, patches.format(), patches.depth(),
+                             [&](auto body) { patches.ForEachRun(body); });
+  const Index count = list.size(), block = EvenPiece(count, patches.BlockPixels(96) / kPixels);
+  const Index stride = patches.Stride(patches.depth()), columns = sweep.outputs;
+  team.Split(CeilDiv(count, block), [&](Index index, Team& share) {
+    const TileList own = list.subspan(index * block, std::min(block, count - index * block));
+    const auto for_each_line = [&](auto body) {
+      Index done = 0;
+      tiles.ForEachRun(own, [&](const Rectangle& run) {
+        for (Index row = run.row; row < run.row + run.rows; ++row, done += run.columns) {
+          body(Line{run.image, 0, row, run.column, run.columns, done});
+        }
+      });
+      return done;
+    };
+    const Scratch row_buffer(block * kPixels * stride), sum_buffer(block * kPixels * columns);
+    const Matrix rows{row_buffer.pointer(), stride}, sums{sum_buffer.pointer(), columns};
+    const Index pixels =
+        for_each_line([&](const Line& line) { patches.GatherLine(sweep.x, line, rows.From(line.done, 0)); });
+    Multiply(backend, share,
+             {pixels, columns, patches.depth(), 1, Type::kF32, Operand::ByRows(rows), weights[0], sums});
+    for_each_line([&](const Line& line) {
+      output.Finish(backend, {sums.From(line.done, 0), 0, 0, line.count, columns}, phase.Output(line));
+    });
   });
 }
 
@@ -178,6 +210,6 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
 
 }  // namespace
 
-constinit const PhaseMethod kGathered = {ConvolvePhase, AddPhaseGradient};
+constinit const PhaseMethod kGathered = {ConvolvePhase, GatherTiles, AddPhaseGradient};
 
 }  // namespace jax_xsmm

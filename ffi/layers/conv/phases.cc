@@ -38,18 +38,30 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
       small ? PartsWithSums(std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()), rows * columns) : 1;
   const GradientSum total(dkernel, rows, columns, parts);
   const WindowPhases phases(sweep.geometry);
+  // bfloat16 rounds more than that anyway, and its parts must be large enough to pair their images.
+  const Index rounds = sweep.compute == Type::kF32 ? Rounds(sweep.geometry.outputs(), parts) : 1;
   team.Split(parts, [&](Index part, Team& share) {
-    total.Zero(part);
-    phases.ForEach([&](const WindowPhase& phase) {
-      const GradientPart own{dz, part, parts, total.Part(part)};
-      (AddsGradientInPlace(backend, sweep, phase, own) ? kInPlace : kGathered)
-          .add_gradient(backend, share, sweep, phase, own);
+    total.AddRounds(backend, part, rounds, [&](Index round, Matrix sums) {
+      std::fill_n(sums.origin.as<float>(), rows * columns, 0);
+      const GradientPart own{dz, part * rounds + round, parts * rounds, sums};
+      phases.ForEach([&](const WindowPhase& phase) {
+        (AddsGradientInPlace(backend, sweep, phase, own) ? kInPlace : kGathered)
+            .add_gradient(backend, share, sweep, phase, own);
+      });
     });
   });
   total.Finish(backend, team);
 }
 
 }  // namespace
+
+void ConvolveTiles(const Backend& backend, Team& team, const Sweep& sweep, TileList list, const ConvOutput& output) {
+  WindowPhases(sweep.geometry).ForEach([&](const WindowPhase& phase) {
+    // In a narrower image, too few outputs of a tile have the same taps.
+    const bool in_place = ConvolvesInPlace(backend, sweep, phase) && phase.width.outputs >= 2 * kTileSide;
+    (in_place ? kInPlace : kGathered).convolve_tiles(backend, team, sweep, phase, list, output);
+  });
+}
 
 constinit const Method kByPhases = {Convolve, KernelGradient};
 

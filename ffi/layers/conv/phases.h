@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/conv/methods.h"
+#include "layers/conv/tiles.h"
 
 namespace jax_xsmm {
 
@@ -31,10 +32,14 @@ struct GradientPart {
 
 struct PhaseMethod {
   void (*convolve)(const Backend&, Team&, const Sweep&, const WindowPhase&, const ConvOutput&);
+  void (*convolve_tiles)(const Backend&, Team&, const Sweep&, const WindowPhase&, TileList, const ConvOutput&);
   void (*add_gradient)(const Backend&, Team&, const Sweep&, const WindowPhase&, const GradientPart&);
 };
 
 extern const PhaseMethod kGathered, kInPlace;
+
+// Direct sums for only these tiles. A tile's bits do not depend on which others are listed.
+void ConvolveTiles(const Backend& backend, Team& team, const Sweep& sweep, TileList list, const ConvOutput& output);
 
 bool ConvolvesInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase);
 bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase,

@@ -1,76 +1,16 @@
 // F(4 x 4, 3 x 3): each tile of 4 x 4 outputs takes one product at each of 36 points, in place of 144.
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 
 #include "gemm/blocking.h"
-#include "layers/conv/methods.h"
+#include "layers/conv/guard.h"
+#include "layers/conv/phases.h"
 
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kSide = 4, kPoints = 36;
-
-// The tiles of all images, in order.
-class Tiles {
- public:
-  explicit Tiles(const Geometry& geometry)
-      : height_(geometry.axes[1]),
-        width_(geometry.axes[2]),
-        down_(CeilDiv(height_.output, kSide)),
-        across_(CeilDiv(width_.output, kSide)),
-        count_(geometry.batch * down_ * across_) {}
-
-  Index count() const { return count_; }
-
-  struct Tile {
-    Index image, row, column;  // Of its first output.
-  };
-  Tile operator[](Index index) const {
-    return {index / across_ / down_, index / across_ % down_ * kSide, index % across_ * kSide};
-  }
-
-  Square Inputs(const Tile& tile, Pointer x, Index channels) const {
-    // A window that runs backwards starts at its last place.
-    const auto first = [](const Axis& axis, Index output) {
-      return output - axis.padding + std::min<Index>(axis.dilation, 0) * 2;
-    };
-    return Clipped(x, channels, tile.image, first(height_, tile.row), first(width_, tile.column), height_.input,
-                   width_.input);
-  }
-  Square Outputs(const Tile& tile, Pointer y, Index channels) const {
-    return Clipped(y, channels, tile.image, tile.row, tile.column, height_.output, width_.output);
-  }
-
-  // Calls body(first pixel, pixels) for the lines of outputs that these tiles cover.
-  void ForEachLine(Index first, Index end, FunctionRef<void(Index, Index)> body) const {
-    for (Index count; first < end; first += count) {
-      const Tile tile = (*this)[first];
-      count = std::min(end - first, across_ - tile.column / kSide);
-      const Index pixel = (tile.image * height_.output + tile.row) * width_.output + tile.column;
-      const Index rows = std::min(kSide, height_.output - tile.row),
-                  columns = std::min(count * kSide, width_.output - tile.column);
-      const Index lines = columns == width_.output ? 1 : rows;
-      for (Index line = 0; line < lines; ++line) body(pixel + line * width_.output, rows * columns / lines);
-    }
-  }
-
- private:
-  // The origin may lie outside the image.
-  static Square Clipped(Pointer images, Index channels, Index image, Index row, Index column, Index height,
-                        Index width) {
-    return {images.as<float>(),
-            ((image * height + row) * width + column) * channels,
-            width * channels,
-            channels,
-            -row,
-            height - row,
-            -column,
-            width - column};
-  }
-
-  const Axis height_, width_;
-  const Index down_, across_, count_;
-};
+constexpr Index kPoints = 36;
 
 // [tiles, points, channels]
 class Points {
@@ -102,24 +42,30 @@ class PointWeights {
         point_stride_(PaddedStride(CeilDiv(sweep.outputs, kPanel) * panel_stride_)),
         buffer_(kPoints * point_stride_) {
     constexpr Index kRows = 64, kPlaceStride = (kRows + 1) * kPanel;
-    const Index pieces = CeilDiv(sweep.inputs, kRows);
+    const Index piece = EvenPiece(sweep.inputs, kRows), pieces = CeilDiv(sweep.inputs, piece);
     const bool backwards = sweep.geometry.axes[2].dilation < 0;
-    team.For(CeilDiv(sweep.outputs, kPanel) * pieces, [&](Index task) {
-      const Index panel = task / pieces, row = task % pieces * kRows, rows = std::min(kRows, sweep.inputs - row);
+    std::vector<Index> runs(CeilDiv(sweep.outputs, kPanel) * pieces);
+    team.For(runs.size(), [&](Index task) {
+      const Index panel = task / pieces, row = task % pieces * piece, rows = std::min(piece, sweep.inputs - row);
       const Index columns = std::min(kPanel, sweep.outputs - panel * kPanel);
       const Scratch places(9 * kPlaceStride);
       if (columns < kPanel) std::fill_n(places.as(), 9 * kPlaceStride, 0);
+      float magnitudes[9][kPanel];
       for (Index place = 0; place < 9; ++place) {
         const Operand from = sweep.KernelAt(backwards ? 8 - place : place, 0).From(panel * kPanel, row);
         backend.pack({from.data, columns, rows, from.outer_stride, from.depth_stride, Format::kF32, true,
                       (places.pointer() + place * kPlaceStride).as<char>(), 0});
+        backend.guard.sum_magnitudes(places.as() + place * kPlaceStride, rows, magnitudes[place]);
       }
+      runs[task] = SafeRun(sweep.inputs, magnitudes);
       backend.windows.winograd(Winograd::kKernel, {places.as(), 0, 3 * kPlaceStride, kPlaceStride},
                                {buffer_.as(), panel * panel_stride_ + row * kPanel, 6 * point_stride_, point_stride_},
                                rows * kPanel);
     });
+    safe_run_ = std::ranges::min(runs);
   }
 
+  Index safe_run() const { return safe_run_; }
   Operand operator[](Index point) const {
     return Operand::Panels(buffer_.pointer() + point * point_stride_, panel_stride_);
   }
@@ -127,84 +73,131 @@ class PointWeights {
  private:
   const Index panel_stride_, point_stride_;
   const Scratch buffer_;
+  Index safe_run_;
 };
 
-void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
+void TransformTiles(const Backend& backend, Team& team, const Sweep& sweep, const PointWeights& weights, TileList list,
+                    const ConvOutput& output) {
   const Tiles tiles(sweep.geometry);
-  const PointWeights weights(backend, team, sweep);
-  const Index block = EvenPiece(tiles.count(), BlockTiles(sweep));
-  team.Split(CeilDiv(tiles.count(), block), [&](Index index, Team& share) {
-    const Index first = index * block, count = std::min(block, tiles.count() - first);
+  const Index all = list.size(), block = EvenPiece(all, BlockTiles(sweep));
+  const Index run = EvenPiece(sweep.inputs, weights.safe_run());
+  team.Split(CeilDiv(all, block), [&](Index index, Team& share) {
+    const Index count = std::min(block, all - index * block);
+    const TileList own = list.subspan(index * block, count);
     const Points x(count, sweep.inputs), y(count, sweep.outputs);
     share.For(count, [&](Index tile) {
-      backend.windows.winograd(Winograd::kInput, tiles.Inputs(tiles[first + tile], sweep.x, sweep.inputs),
-                               x.OfTile(tile), sweep.inputs);
+      backend.windows.winograd(Winograd::kInput, tiles.Inputs(tiles[own[tile]], sweep.x, sweep.inputs), x.OfTile(tile),
+                               sweep.inputs);
     });
     share.For(kPoints, [&](Index point) {
       Team alone;
-      Multiply(backend, alone,
-               {count, sweep.outputs, sweep.inputs, 1, Type::kF32, Operand::ByRows(x.AtPoint(point)), weights[point],
-                y.AtPoint(point)});
+      for (Index input = 0; input < sweep.inputs; input += run) {
+        Multiply(backend, alone,
+                 {count, sweep.outputs, std::min(run, sweep.inputs - input), 1, Type::kF32,
+                  Operand::ByRows(x.AtPoint(point)).From(0, input), weights[point].From(0, input), y.AtPoint(point),
+                  input ? Start::kAdd : Start::kZero});
+      }
     });
     constexpr Index kTogether = 8;  // Tiles whose outputs are still in the first cache when they are activated.
     share.For(CeilDiv(count, kTogether), [&](Index piece) {
       const Index begin = piece * kTogether, end = std::min(count, begin + kTogether);
       for (Index tile = begin; tile < end; ++tile) {
         backend.windows.winograd(Winograd::kOutput, y.OfTile(tile),
-                                 tiles.Outputs(tiles[first + tile], output.y, sweep.outputs), sweep.outputs);
+                                 tiles.Outputs(tiles[own[tile]], output.y, sweep.outputs), sweep.outputs);
       }
-      tiles.ForEachLine(first + begin, first + end, [&](Index pixel, Index pixels) {
-        output.Activate(backend, {output.At(pixel), 0, 0, pixels, sweep.outputs}, pixel);
+      tiles.ForEachRun(own.subspan(begin, end - begin), [&](const Rectangle& done) {
+        const Index lines = done.columns == tiles.width.output ? 1 : done.rows;
+        for (Index line = 0; line < lines; ++line) {
+          const Index pixel = tiles.FirstPixel(done) + line * tiles.width.output;
+          output.Activate(backend, {output.At(pixel), 0, 0, done.rows * done.columns / lines, sweep.outputs}, pixel);
+        }
       });
     });
   });
 }
 
-// Each thread sums a gradient of its own while that is small. Otherwise threads share the points.
-void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
+void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
+  if (HasExactTap(sweep)) return kByPhases.convolve(backend, team, sweep, output);
+  const auto [transformed, direct] = SortTiles(backend, team, sweep);
+  if (!transformed.empty()) {
+    const PointWeights weights(backend, team, sweep);
+    weights.safe_run() ? TransformTiles(backend, team, sweep, weights, transformed, output)
+                       : ConvolveTiles(backend, team, sweep, transformed, output);
+  }
+  if (!direct.empty()) ConvolveTiles(backend, team, sweep, direct, output);
+}
+
+// Sums the gradient at the points, over some tiles.
+void SumPoints(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Index begin, Index end, Index most,
+               Matrix sums) {
   const Tiles tiles(sweep.geometry);
-  const Index size = sweep.inputs * sweep.outputs, point_stride = PaddedStride(size);
+  const Index block = EvenPiece(end - begin, most);
+  const Points x(block, sweep.inputs), y(block, sweep.outputs);
+  for (Index first = begin; first < end; first += block) {
+    const Index count = std::min(block, end - first);
+    team.For(count, [&](Index index) {
+      const Rectangle tile = tiles[first + index];
+      backend.windows.winograd(Winograd::kInput, tiles.Inputs(tile, sweep.x, sweep.inputs), x.OfTile(index),
+                               sweep.inputs);
+      backend.windows.winograd(Winograd::kOutputGradient, tiles.Outputs(tile, dz, sweep.outputs), y.OfTile(index),
+                               sweep.outputs);
+    });
+    team.For(kPoints, [&](Index point) {
+      Team alone;
+      Multiply(backend, alone,
+               {sweep.inputs,
+                sweep.outputs,
+                count,
+                1,
+                Type::kF32,
+                Operand::ByColumns(x.AtPoint(point)),
+                Operand::ByColumns(y.AtPoint(point)),
+                {sums.Row(point), sweep.outputs},
+                first == begin ? Start::kZero : Start::kAdd});
+    });
+  }
+}
+
+// Returns whether it is finite. Each thread sums a gradient of its own while that is small. Otherwise threads share
+// the points.
+bool TransformedGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
+  const Index tiles = Tiles(sweep.geometry).count, size = sweep.inputs * sweep.outputs,
+              point_stride = PaddedStride(size);
   const bool small = kPoints * size * kWordBytes <= 2 * L2Bytes();
-  const Index parts = small ? PartsWithSums(std::clamp<Index>(tiles.count() / 16, 1, team.size()), kPoints * size) : 1;
+  const Index parts = small ? PartsWithSums(std::clamp<Index>(tiles / 16, 1, team.size()), kPoints * size) : 1;
+  const Index rounds = Rounds(tiles * kTileSide * kTileSide, parts), shares = parts * rounds;
   const Scratch all_sums(parts * kPoints * point_stride);
   const GradientSum total(dkernel, 9 * sweep.inputs, sweep.outputs, parts);
-  team.Split(parts, [&](Index part, Team& share) {
-    const Index begin = tiles.count() * part / parts, end = tiles.count() * (part + 1) / parts;
-    const Index block = EvenPiece(end - begin, small ? BlockTiles(sweep) : 128);
-    const Points x(block, sweep.inputs), y(block, sweep.outputs);
-    const Pointer sums = all_sums.pointer() + part * kPoints * point_stride;
-    for (Index first = begin; first < end; first += block) {
-      const Index count = std::min(block, end - first);
-      share.For(count, [&](Index index) {
-        const Tiles::Tile tile = tiles[first + index];
-        backend.windows.winograd(Winograd::kInput, tiles.Inputs(tile, sweep.x, sweep.inputs), x.OfTile(index),
-                                 sweep.inputs);
-        backend.windows.winograd(Winograd::kOutputGradient, tiles.Outputs(tile, dz, sweep.outputs), y.OfTile(index),
-                                 sweep.outputs);
+  std::atomic<bool> finite = true;
+  team.Split(parts, [&](Index part, Team& own) {
+    const Matrix points{all_sums.pointer() + part * kPoints * point_stride, point_stride};
+    const auto write = [&](Index round, Matrix sums) {
+      const Index share = part * rounds + round;
+      SumPoints(backend, own, sweep, dz, tiles * share / shares, tiles * (share + 1) / shares,
+                small ? BlockTiles(sweep) : 128, points);
+      constexpr Index kPiece = 1024;
+      own.For(CeilDiv(size, kPiece), [&](Index piece) {
+        float* const places = sums.origin.as<float>() + piece * kPiece;
+        const Index count = std::min(kPiece, size - piece * kPiece);
+        backend.windows.winograd(Winograd::kKernelGradient,
+                                 {points.origin.as<float>(), piece * kPiece, 6 * point_stride, point_stride},
+                                 {places, 0, 3 * size, size}, count);
+        for (Index place = 0; place < 9; ++place) {
+          if (!backend.guard.are_finite(places + place * size, count)) finite = false;
+        }
       });
-      share.For(kPoints, [&](Index point) {
-        Team alone;
-        Multiply(backend, alone,
-                 {sweep.inputs,
-                  sweep.outputs,
-                  count,
-                  1,
-                  Type::kF32,
-                  Operand::ByColumns(x.AtPoint(point)),
-                  Operand::ByColumns(y.AtPoint(point)),
-                  {sums + point * point_stride, sweep.outputs},
-                  first == begin ? Start::kZero : Start::kAdd});
-      });
-    }
-    constexpr Index kPiece = 1024;
-    share.For(CeilDiv(size, kPiece), [&](Index piece) {
-      backend.windows.winograd(Winograd::kKernelGradient,
-                               {sums.as<float>(), piece * kPiece, 6 * point_stride, point_stride},
-                               {total.Part(part).origin.as<float>(), piece * kPiece, 3 * size, size},
-                               std::min(kPiece, size - piece * kPiece));
-    });
+    };
+    total.AddRounds(backend, part, rounds, write);
   });
   total.Finish(backend, team);
+  return finite;
+}
+
+// Its error is relative to whole channels either way, so there is no need to sort the tiles.
+void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
+  if (HasWholeGradient(backend, sweep, dz) || !TransformedGradient(backend, team, sweep, dz, dkernel)) {
+    kByPhases.kernel_gradient(backend, team, sweep, dz, dkernel);
+  }
 }
 
 }  // namespace
@@ -220,7 +213,7 @@ bool WinogradPays(const Sweep& sweep) {
   if (sweep.inputs == 0 || sweep.outputs == 0) return false;
   // In multiply-adds: transforming one channel of one point, and one weight, and gathering one element of a patch.
   constexpr double kTransform = 12, kWeight = 32, kGather = 3;
-  const double inputs = sweep.inputs, outputs = RoundUp(sweep.outputs, kPanel), tiles = Tiles(geometry).count();
+  const double inputs = sweep.inputs, outputs = RoundUp(sweep.outputs, kPanel), tiles = Tiles(geometry).count;
   const double per_point =
       (tiles + kWeight) * inputs * outputs + tiles * kTransform * (RoundUp(sweep.inputs, kPanel) + outputs);
   return kPoints * per_point < 9.0 * geometry.outputs() * inputs * (outputs + kGather);

@@ -7,6 +7,7 @@
 namespace jax_xsmm {
 
 constexpr Index kElementsPerPiece = 1 << 14;  // Of the inputs or the outputs. Two pieces of both stay in cache.
+constexpr Index kMostOutputs = 2048;          // Of a piece, over which the gradient of weights is one float32 sum.
 
 Slide::Slide(const Geometry& geometry, Index channels, Pointer from, Pointer to, int threads)
     : phases_(geometry),
@@ -16,7 +17,8 @@ Slide::Slide(const Geometry& geometry, Index channels, Pointer from, Pointer to,
       places_(geometry.places()),
       inputs_(geometry.inputs()),
       outputs_(geometry.outputs()),
-      pieces_(std::min(outputs_, std::max<Index>(std::max(inputs_, outputs_) * channels / kElementsPerPiece, threads))),
+      pieces_(std::min(outputs_, std::max<Index>({std::max(inputs_, outputs_) * channels / kElementsPerPiece,
+                                                  CeilDiv(outputs_, kMostOutputs), threads}))),
       longest_(pieces_ ? CeilDiv(outputs_, pieces_) : 0) {}
 
 // A piece is the same share of every phase, which is the same part of the images. It fetches the next one's.

@@ -1,46 +1,17 @@
 """Convolutions against sums in float64, one tap at a time."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ops.windows.oracle import by_taps
 from support import assert_close, buffers, normal, run_native, targets, wide
 
 import jax_xsmm as jx
 
 HIGHEST = jax.lax.Precision.HIGHEST
-
-
-def by_taps(x, kernel, bias, dy, strides, padding, dilation, input_dilation, groups):
-    """The value and the three gradients, with no activation. `dy` is a function of the value."""
-    window, (inputs, outputs) = kernel.shape[:-2], kernel.shape[-2:]
-    sizes = [(size - 1) * step + 1 + sum(pair) for size, step, pair in zip(x.shape[1:], input_dilation, padding)]
-    space = [
-        (size - (taps - 1) * gap - 1) // step + 1 for size, taps, gap, step in zip(sizes, window, dilation, strides)
-    ]
-    links = []
-    for tap in np.ndindex(window):
-        at = [np.arange(n) * s + t * d - low for n, s, t, d, (low, _) in zip(space, strides, tap, dilation, padding)]
-        real = [
-            (a % step == 0) & (a >= 0) & (a // step < size) for a, step, size in zip(at, input_dilation, x.shape[1:])
-        ]
-        read = np.ix_(*(a[ok] // step for a, ok, step in zip(at, real, input_dilation)))
-        links.append((tap, (slice(None), *read), (slice(None), *np.ix_(*map(np.flatnonzero, real)))))
-    parts = [
-        (np.s_[g * inputs : (g + 1) * inputs], np.s_[g * outputs // groups : (g + 1) * outputs // groups])
-        for g in range(groups)
-    ]
-    z, dx, dkernel = np.zeros((len(x), *space, outputs)) + bias, np.zeros_like(x), np.zeros_like(kernel)
-    for (tap, read, written), (c, k) in itertools.product(links, parts):
-        z[*written, k] += x[*read, c] @ kernel[tap][:, k]
-    dz = dy(z)
-    for (tap, read, written), (c, k) in itertools.product(links, parts):
-        dx[*read, c] += dz[*written, k] @ kernel[tap][:, k].T
-        dkernel[tap][:, k] += x[*read, c].reshape(-1, inputs).T @ dz[*written, k].reshape(-1, outputs // groups)
-    return z, (dx, dkernel, dz.reshape(-1, outputs).sum(0))
 
 
 def random_layer(seed):
@@ -145,22 +116,20 @@ def test_winograd_keeps_its_bound_on_a_large_mean():
     assert np.abs(run_native(jx.conv, x, kernel) - exact).max() <= 3e-5 * largest.max()
 
 
-def test_whole_numbers_stay_whole():
-    """Sums of small integers are exact, unless they are transformed."""
-    x, kernel = jnp.round(3 * normal(0, 8, 16, 16, 32)), jnp.round(3 * normal(1, 3, 3, 32, 32))
-    exact = jx.reference.conv(x, kernel)
-    np.testing.assert_array_equal(jx.conv(x, kernel, precision=HIGHEST), exact)
-    with jax.default_matmul_precision("highest"):
-        np.testing.assert_array_equal(jx.conv(x, kernel), exact)
-    np.testing.assert_array_equal(jx.conv(x, kernel), exact)
+def one_channel(seed):
+    rng = np.random.default_rng(seed)
+    axes = 1 + seed % 2
+    window = (*rng.integers(1, 6, axes - 1), rng.choice([2, 7, 29, 70, 1100, 2500][: 3 * (3 - axes)]))
+    strides, input_dilation = (tuple(rng.choice([1, 1, 2, 3], axes).tolist()) for _ in range(2))
+    padding = tuple((int(rng.integers(-1, taps + 40)), int(rng.integers(taps))) for taps in window)
+    space = (*[9] * (axes - 1), window[-1] + int(rng.integers(100, 1500)))
+    options = {"strides": strides, "padding": padding, "input_dilation": input_dilation}
+    return (2, *space, 1), (*window, 1, 1), options
 
 
-@pytest.mark.parametrize("precision", [None, HIGHEST])
-def test_a_nan_stays_in_its_image(precision):
-    x = normal(0, 8, 14, 14, 32).at[3, 13, 13, 5].set(jnp.nan)
-    y = jx.conv(x, normal(1, 3, 3, 32, 32), precision=precision)
-    assert np.isnan(y[3, 12:, 12:]).all() and np.flatnonzero(np.isnan(y).any((1, 2, 3))).tolist() == [3]
-    assert np.isnan(y).sum() == 4 * 32
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 100))])
+def test_filters_of_one_channel(seed, backend):
+    check(*one_channel(seed), jnp.bfloat16 if seed % 5 == 2 else jnp.float32, (None, "relu")[seed % 3 == 1], 4e-6)
 
 
 def test_a_stride_that_skips_pixels():

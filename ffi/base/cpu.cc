@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <utility>
 
@@ -42,8 +44,10 @@ Index ReportedL2Bytes() {
 #endif
 
 #ifdef __x86_64__
+// The permission enlarges the whole process's signal frames, so it is not asked for if another backend is chosen.
 bool MayUseTiles() {
 #ifdef __linux__
+  if (const char* chosen = std::getenv("JAX_XSMM_ISA"); chosen && *chosen && std::strcmp(chosen, "amx")) return false;
   constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25, kTileState = 3 << 17;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax, ebx, ecx, edx;

@@ -26,6 +26,14 @@ struct NormRange {
   const uint8_t* positive;  // With ReLU: for each element from `begin`, whether y > 0. If null, z is recomputed.
 };
 
+// Threefry's bits for consecutive counters c. If `half` is 0, a word is the xor of the two that (0, c) is hashed to.
+// Otherwise (c, c + half) is hashed, and its two words lie that far apart.
+struct Draw {
+  const uint32_t* key;
+  Index counter, half, count;
+  uint32_t* bits;
+};
+
 struct ActivationTraits {
   const char* name;  // In jax.nn.
   bool keeps_input;  // Whether the derivative is a function of the input, rather than of the value.
@@ -61,6 +69,8 @@ struct VectorKernels {
   // values.
   Index (*count_bits)(const uint16_t* masks, Index rows);
   void (*expand)(const uint16_t* masks, Index rows, const uint16_t* values, uint16_t* to);
+
+  void (*draw_bits)(const Draw&);
 
   WindowKernels windows;
   GuardKernels guard;

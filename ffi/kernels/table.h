@@ -15,6 +15,7 @@
 #include "kernels/sliding.h"
 #include "kernels/small.h"
 #include "kernels/sparse.h"
+#include "kernels/threefry.h"
 #include "kernels/winograd.h"
 
 namespace jax_xsmm {
@@ -50,6 +51,7 @@ constexpr VectorKernels kVectorKernels = {
     .add_offsets = AddOffsets,
     .count_bits = CountBits,
     .expand = ExpandPanel,
+    .draw_bits = DrawBits,
     .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, TransformForWinograd},
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},

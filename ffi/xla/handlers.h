@@ -23,6 +23,7 @@ void HandleConvBackward(Call& call);
 void HandleMaxPool(Call& call);
 void HandleMaxPoolGradient(Call& call);
 void HandleSumPool(Call& call);
+void HandleRandomBits(Call& call);
 
 inline Type ComputeType(const Call& call) { return call.Code("compute", 2) ? Type::kBf16 : Type::kF32; }
 inline Activation ActivationOf(const Call& call) {

@@ -129,7 +129,8 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"conv_backward", AddressOf<HandleConvBackward>()},
           {"max_pool", AddressOf<HandleMaxPool>()},
           {"max_pool_gradient", AddressOf<HandleMaxPoolGradient>()},
-          {"sum_pool", AddressOf<HandleSumPool>()}};
+          {"sum_pool", AddressOf<HandleSumPool>()},
+          {"random_bits", AddressOf<HandleRandomBits>()}};
 }
 
 }  // namespace jax_xsmm

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape
 from jax_xsmm._core.fallback import FALLBACK
@@ -34,12 +34,18 @@ def _zero_like(array: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
+def _run_keeping(step: Forward, operands: Sequence[Any], moving: Names) -> tuple[Arrays, Arrays]:
+    """The outputs, and what derivatives in these operands read."""
+    read = step.operation.saves(moving)
+    outputs = dataclasses.replace(step, outputs=tuple(dict.fromkeys(step.outputs + read)))
+    arrays = outputs.bind(operands) if outputs.outputs else {}
+    kept = {name: array for name, array in zip(step.operands, operands) if name not in step.operation.forgets()}
+    return arrays, kept | {name: arrays[name] for name in read}
+
+
 def _forward_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Forward) -> tuple[Any, Any]:
     operation, moving = step.operation, _nonzero(step.operands, tangents)
-    read = operation.saves(tuple(moving))
-    outputs = dataclasses.replace(step, outputs=tuple(dict.fromkeys(step.outputs + read))).bind(operands)
-    kept = {name: array for name, array in zip(step.operands, operands) if name not in operation.forgets()}
-    kept |= {name: outputs[name] for name in read}
+    outputs, kept = _run_keeping(step, operands, tuple(moving))
 
     asked = {name: outputs[name] for name in step.outputs}
     wanted = tuple(name for name, array in asked.items() if moving and jnp.issubdtype(array.dtype, jnp.inexact))
@@ -91,15 +97,15 @@ def _require_linear(step: Pass, inputs: Sequence[Any], is_linear_in: Callable[[s
     """The inputs, with zeros for those that are being transposed in: its pullback is the same anywhere."""
     names = {name for name, one in zip(step.inputs, inputs) if ad.is_undefined_primal(one)}
     if not is_linear_in(names):
-        raise TypeError(f"{step.operation.name} cannot be transposed: it is no plain product in {sorted(names)}")
+        raise TypeError(f"{step.operation.name} cannot be transposed: it is not linear in {sorted(names)}")
     return [ad.instantiate_zeros(ad.Zero(one.aval)) if ad.is_undefined_primal(one) else one for one in inputs]
 
 
 def _transpose_forward(cotangents: Sequence[Any], *inputs: Any, step: Forward) -> list[Any]:
     """For other operations' rules, linear solvers and `custom_jvp` rules."""
     point = _require_linear(step, inputs, step.operation.is_linear_in)
-    given = _nonzero(step.outputs, cotangents)
-    return _pull_back(step, dict(zip(step.operands, point)), given, step.operands, inputs)
+    _, kept = _run_keeping(dataclasses.replace(step, outputs=()), point, step.operands)
+    return _pull_back(step, kept, _nonzero(step.outputs, cotangents), step.operands, inputs)
 
 
 def _transpose_backward(cotangents: Sequence[Any], *inputs: Any, step: Backward) -> list[Any]:
@@ -110,6 +116,23 @@ def _transpose_backward(cotangents: Sequence[Any], *inputs: Any, step: Backward)
     return [gradients.get(index) for index in range(len(inputs))]
 
 
+def _split_known(trace: Any, *tracers: Any, step: Forward) -> list[Any]:
+    """An output that depends only on known operands is known, as `linear_transpose` needs it to be."""
+    known = {name: one for name, one in zip(step.operands, map(trace.to_jaxpr_tracer, tracers)) if one.is_known()}
+    fixed = step if len(known) == len(tracers) else step.without({*step.operands} - {*known})
+    parts = [
+        (fixed, known.values()),
+        (dataclasses.replace(step, outputs=tuple(n for n in step.outputs if n not in fixed.outputs)), tracers),
+    ]
+    outputs: Arrays = {}
+    for part, inputs in parts:
+        outputs |= zip(
+            part.outputs, trace.default_process_primitive(forward_p, [*inputs], {"step": part}) if part.outputs else ()
+        )
+    return [outputs[name] for name in step.outputs]
+
+
+partial_eval.custom_partial_eval_rules[forward_p] = _split_known
 ad.primitive_jvps.update({forward_p: _forward_jvp, tangent_p: _jvp_by_rules, backward_p: _jvp_by_rules})
 ad.primitive_transposes.update(
     {forward_p: _transpose_forward, tangent_p: _transpose_tangent, backward_p: _transpose_backward}

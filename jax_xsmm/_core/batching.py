@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_xsmm._core.native_call import Spec, Specs
-from jax_xsmm._core.passes import PRIMITIVES, Pass, Tangent
+from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
 from jax_xsmm._core.sharding import vary_together
 
 Axes = Sequence[int | None]
@@ -22,6 +22,12 @@ def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tu
         outputs = list(step.bind(inputs).values())
         return outputs, [None] * len(outputs)
     inputs = vary_together(inputs)  # With `spmd_axis_name`, those that are mapped vary over one more axis.
+    if isinstance(step, Forward) and (fixed := step.without(mapped)).outputs:
+        unmapped = fixed.bind([array for array, axis in zip(inputs, axes) if axis is None])
+        rest = dataclasses.replace(step, outputs=tuple(name for name in step.outputs if name not in unmapped))
+        results = dict(zip(rest.outputs, zip(*_batch(_, inputs, axes, step=rest)))) if rest.outputs else {}
+        pairs = [results.get(name) or (unmapped[name], None) for name in step.outputs]
+        return [array for array, _ in pairs], [axis for _, axis in pairs]
     if isinstance(step, Tangent):
         outputs = jax.vmap(step.by_rules, tuple(axes))(*inputs)
         return outputs, [0] * len(outputs)

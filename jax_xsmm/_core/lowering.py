@@ -35,9 +35,9 @@ def _is_transposed(value: Any) -> bool:
 def _lower_pass(ctx: Any, *inputs: Any, step: Pass) -> Any:
     """One rule for all platforms: JAX fails to choose among several that it may not cache."""
     platforms, by_rules = set(ctx.platforms or ctx.module_context.platforms), partial(_run, step=step, context=None)
-    if isinstance(step, Tangent) or "cpu" not in platforms or step.is_small(ctx.avals_in):
-        return _lower(ctx, inputs, by_rules)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)  # Absent inside shard_map.
+    if isinstance(step, Tangent) or "cpu" not in platforms or step.reason_to_leave(ctx.avals_in, devices):
+        return _lower(ctx, inputs, by_rules)
     transposed = frozenset(name for name, value in zip(step.inputs, inputs) if _is_transposed(value))
     natively = partial(_run, step=step, context=Context(devices, transposed))
     either = partial(jax.lax.platform_dependent, cpu=natively, default=by_rules)

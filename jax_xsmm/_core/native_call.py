@@ -118,7 +118,6 @@ class NativeCall:
     buffers: Mapping[str, Buffer]
     work: float
     context: Context
-    by_columns: bool = False  # Whether the columns are cut instead, which leaves a kernel that is so sharded in place.
 
     @property
     def _has_parts(self) -> bool:
@@ -139,8 +138,7 @@ class NativeCall:
         return array.shape[len(self.groups) :]
 
     def _cut_axis(self, name: str) -> int | None:
-        buffer = self.buffers.get(name, Buffer(None, None, None))
-        return buffer.column_axis if self.by_columns else buffer.row_axis
+        return self.buffers[name].row_axis if name in self.buffers else None
 
     def __call__(self, target: str, operands: Arrays, results: Specs, **attributes: Any) -> Arrays:
         """The results' specs leave out the group axes. Those without rows are sums over the rows."""

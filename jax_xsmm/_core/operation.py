@@ -150,6 +150,14 @@ class Operation(abc.ABC):
         """Whether it may be transposed in these operands together."""
         return False
 
+    def unaffected_by(self, names: set[str]) -> Names:
+        """The outputs that depend on none of these operands."""
+        return ()
+
+    def has_large_kernel(self, operands: Specs) -> bool:
+        """Whether it multiplies by a plain matrix that is larger than its input and its output together."""
+        return False
+
     @functools.cached_property
     def operands(self) -> dict[str, Operand]:
         return {operand.name: operand for operand in self.declare()}

@@ -73,9 +73,16 @@ class Pass(abc.ABC):
             return math.inf
         return math.prod(self.group_shape(inputs)) * self.operation.work(self.members(inputs))
 
-    def is_small(self, inputs: Sequence[Any]) -> bool:
-        """Whether a foreign call would cost more than it saves. Only lowering may ask: `vmap` can still enlarge it."""
-        return not always_native.value and self.work(inputs) < self.operation.least_work
+    def reason_to_leave(self, inputs: Sequence[Any], devices: int) -> str | None:
+        """Why XLA does better than a foreign call. Only lowering may ask: `vmap` can still enlarge the call."""
+        if always_native.value or (work := self.work(inputs)) == math.inf:
+            return None
+        if work < self.operation.least_work:
+            return "too small to pay for a foreign call"
+        # A foreign call would gather it, if it is sharded. On Auto axes, nothing shows whether it is.
+        if devices > 1 and self.operation.has_large_kernel(self.members(inputs)):
+            return "on several devices, its kernel is larger than its input and output"
+        return None
 
     def bind(self, inputs: Sequence[Any]) -> Arrays:
         return dict(zip(self.specs(inputs), self.PRIMITIVE.bind(*inputs, step=self)))
@@ -125,6 +132,11 @@ class Forward(Pass):
 
     def _member(self, arrays: Arrays) -> Arrays:
         return self.operation.equations(arrays, self.outputs)
+
+    def without(self, names: set[str]) -> "Forward":
+        """The pass that gives those of the outputs that depend on none of these operands."""
+        outputs = tuple(name for name in self.outputs if name in self.operation.unaffected_by(names))
+        return dataclasses.replace(self, operands=tuple(n for n in self.operands if n not in names), outputs=outputs)
 
     def natively(self, *inputs: jax.Array, context: Context) -> list[jax.Array]:
         call, arrays, specs = self._call(inputs, context)

@@ -6,37 +6,41 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_xsmm._core import arguments
 from jax_xsmm._rewrite import patterns  # noqa: F401 (they register themselves)
-from jax_xsmm._rewrite.arguments import Packed, Static, call_purely, call_through
+from jax_xsmm._rewrite.arguments import traced
 from jax_xsmm._rewrite.graph import Graph
 from jax_xsmm._rewrite.interpreter import ACCELERATED, Rewriter
+from jax_xsmm._rewrite.nnx_models import call_with_models
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _JITTED = type(jax.jit(abs))
 
 
-def _run(jaxpr: Any, arrays: Sequence[Any], dtype: np.dtype | None) -> list[Any]:
+def _is_eager() -> bool:
+    """Under `jit`, even an operation on a constant is traced."""
+    return not isinstance(checkpoint_name(np.int32(0), ACCELERATED), jax.core.Tracer)
+
+
+def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argument: Any) -> Any:
+    jaxpr, arrays, with_outputs = traced(function, argument)
+    rewriter = Rewriter(dtype, jax.default_backend() == "cpu", eager=_is_eager())
     with jax.named_scope(ACCELERATED):
-        return Rewriter(dtype, jax.default_backend() == "cpu").run(Graph.of(jaxpr), arrays)
+        # An eager call of a long jitted function stays one call.
+        outputs = rewriter.run(Graph.of(jaxpr, most_calls=int(not rewriter.eager)), arrays)
+    # Literals and NumPy's arrays come back as JAX's, as from `jit`.
+    return with_outputs(
+        [one if isinstance(one, jax.Array | jax.core.Tracer) else jax.device_put(one) for one in outputs]
+    )
 
 
-def run_rewritten(layer: Callable[[], jax.Array]) -> jax.Array:
-    """The result of a function that closes over its operands, and is traced anew each time."""
-    (result,) = _run(jax.make_jaxpr(layer)(), [], None)
-    return result
-
-
-def _rewritten(fn: Callable[..., Any], dtype: np.dtype | None) -> Callable[..., Any]:
-    def accelerated(packed: Packed) -> Packed:
-        jaxpr, shapes = jax.make_jaxpr(lambda packed: call_purely(packed), return_shape=True)(packed)
-        return Packed(_run(jaxpr, packed.arrays, dtype), shapes.tree, shapes.others)
-
-    pure = jax.jit(accelerated)
-    return lambda *args, **kwargs: call_through(pure, fn, args, kwargs)
+def run_rewritten(function: Callable[[], Any], dtype: np.dtype | None = None) -> Any:
+    """The result of a function that closes over its operands."""
+    return _call_rewritten(dtype, lambda _: function(), None)
 
 
 class _Flattened(Exception):
@@ -67,7 +71,7 @@ def _is_static(jitted: Any, args: Sequence[Any], kwargs: Any, index: int) -> boo
     return False
 
 
-def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
+def _jitted_again(jitted: Any, dtype: np.dtype | None) -> Callable[..., Any]:
     """Shardings keep their meaning in a nested jit. Static arguments and donation do not."""
     forms: dict[Any, Any] = {}
 
@@ -80,10 +84,7 @@ def _jitted_again(jitted: Any, inner: Callable[..., Any]) -> Callable[..., Any]:
             return any(leaf.donated for leaf in jax.tree.leaves(info))
 
         def accelerated(*args: Any, **kwargs: Any) -> Any:
-            return inner(
-                *(Static(one) if index in static else one for index, one in enumerate(args)),
-                **{name: one if name in named else Static(one) for name, one in kwargs.items()},
-            )
+            return run_rewritten(lambda: jitted(*args, **kwargs), dtype)
 
         return jax.jit(
             accelerated,
@@ -112,7 +113,7 @@ def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
 
     It finds recurrent cells in any `scan`, dense layers, convolutions, pools, norms and dropout's random bits, and
     leaves the rest as it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and
-    why the rest was not.
+    why the rest was not. Each call runs `fn`'s Python again, so put `jit` round it for speed.
 
     Args:
         fn: A function that `jit` could trace, or an nnx model. It gains most if it is the loss, inside `grad`.
@@ -125,7 +126,10 @@ def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
     narrow = None if dtype is None else arguments.any_type("dtype", dtype)
     if narrow is not None and narrow not in arguments.NATIVE_FLOATS:
         raise TypeError(f"dtype must be bfloat16, float32 or None; got {narrow}")
-    function = _rewritten(fn, None if narrow == arguments.FLOAT32 else narrow)
-    if isinstance(fn, _JITTED):
-        function = _jitted_again(fn, function)
+    narrow = None if narrow == arguments.FLOAT32 else narrow
+
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return call_with_models(functools.partial(_call_rewritten, narrow), fn, args, kwargs)
+
+    function = _jitted_again(fn, narrow) if isinstance(fn, _JITTED) else accelerated
     return functools.update_wrapper(function, fn, updated=())  # type: ignore[return-value]

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 
 from jax_xsmm._core.arguments import FLOAT32, cast, total
-from jax_xsmm._rewrite.graph import Graph, Node, Value, opened, size_of
+from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
 from jax_xsmm._rewrite.layout import RESHAPES, View, before, is_rounding
 from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
+from jax_xsmm._rewrite.rules import known_function
 
 ELEMENTWISE = frozenset("add sub mul div neg square integer_pow logistic tanh custom_jvp_call".split())
 
@@ -37,14 +37,16 @@ class Applied:
 
 def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = None, depth: int = 8) -> float | None:
     """The number that every element is, if that is known while tracing. `outer` has those of some inputs."""
+    if not value.is_array or not _is_real(value):
+        return None
     if value.known is not None:
-        if isinstance(value.known, jax.core.Tracer) or not 0 < size_of(value.shape) <= 1 << 16 or not _is_real(value):
+        if isinstance(value.known, jax.core.Tracer) or not 0 < size_of(value.shape) <= 1 << 16:
             return None
-        elements = np.asarray(value.known).astype(np.float64)
-        return elements.flat[0].item() if (elements == elements.flat[0]).all() else None
+        elements = np.asarray(value.known)
+        return _held(elements.flat[0], value.dtype) if (elements == elements.flat[0]).all() else None
     if (node := graph.makers.get(value)) is None:
         return (outer or {}).get(value)
-    if not depth or not (node.name in _FOLDED or node.name == "convert_element_type") or not _is_real(value):
+    if not depth or not (node.name in _FOLDED or node.name == "convert_element_type"):
         return None
     operands = []
     for one in node.inputs:
@@ -52,7 +54,16 @@ def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = N
             return None
         operands.append(number)
     with np.errstate(all="ignore"):
-        return float(np.asarray(_FOLDED.get(node.name, operator.pos)(*operands)).astype(value.dtype))
+        return _held(_FOLDED.get(node.name, operator.pos)(*operands), value.dtype)
+
+
+def _held(exact: Any, dtype: Any) -> float | None:
+    """The number as this type holds it. None if it would wrap, saturate or be flushed to zero."""
+    with np.errstate(all="ignore"):
+        number = float(np.asarray(float(exact)).astype(dtype))
+    if jnp.issubdtype(dtype, jnp.floating):
+        return None if 0 < abs(number) < float(jnp.finfo(dtype).tiny) else number
+    return number if dtype == np.bool_ or number == exact and abs(number) < 2**53 else None
 
 
 def is_indicator(graph: Graph, value: Value) -> bool:
@@ -72,43 +83,6 @@ def _is_real(value: Value) -> bool:
     return any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
-def _outline(jaxpr: Any) -> list[Any]:
-    """What a short element-wise function computes, whatever its shapes."""
-    jaxpr, _ = opened(jaxpr)
-    numbers = {variable: index for index, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    lines: list[Any] = []
-
-    def names(atoms: Sequence[Any]) -> list[Any]:
-        return [str(np.asarray(atom.val, np.float64)) if isinstance(atom, Literal) else numbers[atom] for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in RESHAPES and equation.primitive.name != "transpose":
-            numbers[equation.outvars[0]] = names(equation.invars)[0]  # Constants are broadcast only where they must be.
-            continue
-        lines.append(
-            (equation.primitive, names(equation.invars), list(map(_outline, jaxprs_in_params(equation.params))))
-        )
-        numbers.update({variable: (len(lines), index) for index, variable in enumerate(equation.outvars)})
-    return [*lines, names(jaxpr.outvars)]
-
-
-def _rule_outline(equation: Any) -> list[Any]:
-    return _outline(equation.params["jvp_jaxpr_fun"].call_wrapped(False)[0])
-
-
-@functools.cache
-def _relu() -> tuple[list[Any], list[Any]]:
-    (equation,) = jax.make_jaxpr(jax.nn.relu)(jax.ShapeDtypeStruct((2,), FLOAT32)).jaxpr.eqns
-    return _outline(equation.params["call_jaxpr"]), _rule_outline(equation)
-
-
-def is_relu(node: Node) -> bool:
-    """By its value and by its derivative rule: a surrogate gradient, or `maximum`'s at 0, is another function."""
-    if len(node.inputs) != 1 or node.params["num_consts"]:
-        return False
-    return _outline(node.params["call_jaxpr"]) == _relu()[0] and _rule_outline(node.equation) == _relu()[1]
-
-
 class Algebra:
     """Expands values backwards. A subclass says where to stop, and may know more primitives.
 
@@ -122,6 +96,8 @@ class Algebra:
         )
         self.outer = outer
         self.expanded: dict[View, Polynomial] = {}
+        # Equal polynomials are one object, or comparing two nested ones would take exponential time.
+        self._distinct: dict[Polynomial, Polynomial] = {}
         self._depth = 0
 
     def is_atom(self, view: View) -> bool:
@@ -142,9 +118,9 @@ class Algebra:
                 return next(operands) ** power
             case "div" if divisor := self.constant(node.inputs[1]):
                 return next(operands) * (1 / divisor)
-            case "logistic" | "tanh" if node.params.get("accuracy") is None:
+            case "logistic" | "tanh":
                 return Polynomial.of(Applied({"logistic": "sigmoid"}.get(node.name, node.name), *operands))
-            case "custom_jvp_call" if is_relu(node):
+            case "custom_jvp_call" if known_function(node.equation) == "relu":
                 return Polynomial.of(Applied("relu", *operands))
             case "select_n" if (choice := self.constant(node.inputs[0])) is not None:
                 return self.expand(view.on(node.inputs[1 + int(choice)]))
@@ -159,7 +135,8 @@ class Algebra:
                 raise Unknown("its formula is too long")
             self._depth += 1
             try:
-                self.expanded[view] = self._expand(view)
+                polynomial = self._expand(view)
+                self.expanded[view] = self._distinct.setdefault(polynomial, polynomial)
             finally:
                 self._depth -= 1
         return self.expanded[view]

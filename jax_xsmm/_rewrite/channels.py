@@ -5,13 +5,14 @@ not across a residual sum or the sum of two cotangents. So the interpreter holds
 and runs on them as they are whatever does not depend on the order of axes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from jax_xsmm._rewrite.graph import Node, Value, is_jaxs_own, opened
+from jax_xsmm._rewrite.graph import Node, Value, opened
 from jax_xsmm._rewrite.layout import IDENTITIES, View, moved_by
+from jax_xsmm._rewrite.rules import known_function
 
 _ELEMENTWISE = frozenset(
     "abs add add_any and convert_element_type div eq erf erfc exp expm1 ge gt integer_pow le log log1p logistic lt max "
@@ -21,12 +22,14 @@ _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min"
 
 
 def _is_elementwise_call(equation: Any) -> bool:
-    """Only JAX's own derivative rules are known to be as element-wise as their functions."""
-    if equation.primitive.name not in ("custom_jvp_call", "jit"):
+    shapes = {getattr(one.aval, "shape", None) for one in (*equation.invars, *equation.outvars)}
+    if equation.primitive.name == "custom_jvp_call":
+        return len(shapes - {()}) == 1 and bool(known_function(equation))
+    if equation.primitive.name != "jit":
         return False
-    jaxpr, consts = opened(equation.params.get("call_jaxpr") or equation.params["jaxpr"])
-    shapes = {one.aval.shape for inner in (equation, *jaxpr.eqns) for one in (*inner.invars, *inner.outvars)}
-    if consts or not is_jaxs_own(jaxpr) or len(shapes - {()}) != 1:
+    jaxpr, consts = opened(equation.params["jaxpr"])
+    shapes |= {getattr(one.aval, "shape", None) for inner in jaxpr.eqns for one in (*inner.invars, *inner.outvars)}
+    if consts or len(shapes - {()}) != 1:
         return False
     return all(one.primitive.name in _ELEMENTWISE or _is_elementwise_call(one) for one in jaxpr.eqns)
 
@@ -71,16 +74,21 @@ class Arrays:
         else:
             self._hold(value, jax.lax.transpose(array, _order(value, channels)), channels)
 
+    def forget(self, values: Iterable[Value]) -> None:
+        """Outside `jit`, that frees their memory."""
+        for value in values:
+            self._arrays.pop(value, None)
+
     def _hold(self, value: Value, array: Any, channels: range) -> None:
         self._arrays[value], self._channels[value] = array, channels
 
     def run_in_place(self, node: Node, bind: Callable[..., Sequence[jax.Array]]) -> bool:
         """Runs the node without moving its operands' channels back, if there are such and it can."""
         source = next((value for value in node.inputs if value in self._channels), None)
-        if source is None or len(node.outputs) != 1:
+        if source is None or len(node.outputs) != 1 or node.has_effects or not node.outputs[0].is_array:
             return False
         (result,), channels, array = node.outputs, self._channels[source], self._arrays[source]
-        if not hasattr(result.aval, "sharding") or any(result.aval.sharding.spec):
+        if any(result.aval.sharding.spec):
             return False
         if node.name in _ELEMENTWISE:
             self._hold(result, bind([self.read(value, channels) for value in node.inputs])[0], channels)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import jaxprs_in_params
 
 from jax_xsmm._core.fallback import FALLBACK, describe
 from jax_xsmm._core.machine import cpu_info
 from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
+from jax_xsmm._rewrite.graph import bodies_of, primitive_of
 from jax_xsmm._rewrite.interpreter import ACCELERATED, LEFT
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
@@ -46,8 +46,9 @@ def _pass_entry(step: Pass, inputs: list[Any]) -> Entry:
     arrays = " -> ".join(", ".join(f"{name} {describe(array)}" for name, array in side.items()) for side in sides)
     if (platform := jax.default_backend()) != "cpu":
         return Entry(name, arrays, False, f"fallback: jx.reference, as the platform is {platform}")
-    if step.is_small(inputs):
-        return Entry(name, arrays, False, "XLA: too small to pay for a foreign call")
+    meshes = [array.sharding.mesh for array in inputs]
+    if reason := step.reason_to_leave(inputs, max(1 if mesh.manual_axes else mesh.size for mesh in meshes)):
+        return Entry(name, arrays, False, f"XLA: {reason}")
     if isinstance(step, Tangent):
         products = [entry for entry in _entries(jax.make_jaxpr(step.by_rules)(*inputs).jaxpr) if entry.native]
         if not products:
@@ -72,20 +73,18 @@ def _user_line(equation: Any) -> str:
 
 def _has_product(jaxpr: Any) -> bool:
     return any(
-        one.primitive.name in _PRODUCTS
-        or one.primitive in PRIMITIVES
-        or any(map(_has_product, jaxprs_in_params(one.params)))
+        one.primitive.name in _PRODUCTS or one.primitive in PRIMITIVES or any(map(_has_product, bodies_of(one)))
         for one in jaxpr.eqns
     )
 
 
 def _entries(jaxpr: Any, outer: Sequence[str] = ()) -> Iterator[Entry]:
     for equation in jaxpr.eqns:
-        primitive, own = equation.primitive.name, [scope.name for scope in equation.source_info.name_stack.stack]
+        primitive, own = primitive_of(equation), [scope.name for scope in equation.source_info.name_stack.stack]
         inputs, scopes = [variable.aval for variable in equation.invars], [*outer, *own]
         arrays, bodies = (
             ", ".join(map(describe, filter(lambda aval: hasattr(aval, "dtype"), inputs))),
-            list(jaxprs_in_params(equation.params)),
+            bodies_of(equation),
         )
         if equation.primitive in PRIMITIVES:
             entry = _pass_entry(equation.params["step"], inputs)
@@ -98,7 +97,11 @@ def _entries(jaxpr: Any, outer: Sequence[str] = ()) -> Iterator[Entry]:
         elif FALLBACK in scopes:
             pass
         elif ACCELERATED in scopes:
-            if primitive in _PRODUCTS + _POOLS or primitive in ("scan", "while") and any(map(_has_product, bodies)):
+            if (
+                primitive in _PRODUCTS + _POOLS
+                or primitive in ("scan", "Scan3", "while")
+                and any(map(_has_product, bodies))
+            ):
                 reasons = [scope.removeprefix(LEFT) for scope in own if scope.startswith(LEFT)]
                 reason = (
                     reasons[-1] if reasons else "it is inside a custom derivative, or another call that is not opened"

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.export
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 # A function that is called from many places is written out only up to this many equations.
 _SHORT = 32
@@ -22,11 +22,26 @@ _MERGED = frozenset(
     "squeeze sub tanh transpose".split()
 )
 
+# The parameters whose meaning the patterns know. Any other must be absent, or have its usual value.
+_KNOWN_PARAMETERS = frozenset(
+    """axes axis base_dilation batch_group_count bit_width broadcast_dimensions call_jaxpr check_vma dimension
+    dimension_numbers dimensions feature_group_count ft_in ft_out in_specs jaxpr jvp_jaxpr_fun length lhs_dilation
+    limit_indices mesh new_dtype new_sizes newly_manual_axes num_carry num_consts out_sharding out_specs padding
+    permutation precision preferred_element_type reverse rhs_dilation select_prim shape sharding sizes start_indices
+    strides symbolic_zeros unroll weak_type window_dilation window_dimensions window_strides y""".split()
+)
+_USUAL_VALUES = {"num_streams": 1}
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
     aval: Any
     known: Any = None  # A literal's or a constant's value.
+
+    @property
+    def is_array(self) -> bool:
+        """Not a token, a mutable array or a library's own type."""
+        return isinstance(self.aval, jax.core.ShapedArray)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,14 +63,43 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     source: Any
+    oddity: str | None = dataclasses.field(init=False)  # Why no pattern can know what it computes.
+    name: str = dataclasses.field(init=False)  # Its primitive's, unless it is odd. Then no pattern matches it.
+
+    def __post_init__(self) -> None:
+        self.oddity = _oddity(self)
+        self.name = self.primitive if self.oddity is None else f"{self.primitive} with {self.oddity}"
 
     @property
-    def name(self) -> str:
-        return self.equation.primitive.name
+    def primitive(self) -> str:
+        return primitive_of(self.equation)
+
+    @property
+    def has_effects(self) -> bool:
+        """Not every primitive that writes to a mutable array says so."""
+        return bool(self.equation.effects) or not all(value.is_array for value in self.inputs)
 
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+
+def primitive_of(equation: Any) -> str:
+    """JAX's newer primitives are objects that share one `Primitive`. They go by the names of their classes."""
+    return type(equation.params["_prim"]).__name__ if "_prim" in equation.params else equation.primitive.name
+
+
+def bodies_of(equation: Any) -> list[Any]:
+    """The jaxprs that it calls."""
+    return list(jaxprs_in_params(equation.params["_prim"].params if "_prim" in equation.params else equation.params))
+
+
+def _oddity(node: Node) -> str | None:
+    if not all(value.is_array for value in (*node.inputs, *node.outputs)):
+        return "an operand that is no array"
+    others = node.params.keys() - _KNOWN_PARAMETERS
+    given = (name for name in sorted(others) if node.params[name] is not None)
+    return next((name for name in given if name not in _USUAL_VALUES or node.params[name] != _USUAL_VALUES[name]), None)
 
 
 def size_of(shape: Iterable[Any]) -> float:
@@ -106,6 +150,9 @@ class Graph:
     def returned(self) -> set[Value]:
         return set(self.outputs)
 
+    def is_read(self, value: Value) -> bool:
+        return bool(self.readers[value]) or value in self.returned
+
     def only_reader(self, value: Value) -> Node | None:
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.returned else None
@@ -151,7 +198,7 @@ def _is_plain_call(equation: Any) -> bool:
     return not (placed or any(params["in_layouts"]) or any(params["out_layouts"]))
 
 
-def is_jaxs_own(jaxpr: Any) -> bool:
+def _is_jaxs_own(jaxpr: Any) -> bool:
     return Path(jaxpr.debug_info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
 
 
@@ -173,7 +220,7 @@ class _Builder:
         values.update(zip(jaxpr.invars, inputs))
         calls = Counter(id(one.params["jaxpr"]) for one in jaxpr.eqns if one.primitive.name == "jit")
         # JAX's own functions were traced for whoever called them first, so their lines are not this caller's.
-        borrows_line = caller is not None and is_jaxs_own(jaxpr)
+        borrows_line = caller is not None and _is_jaxs_own(jaxpr)
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [self._literal(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
@@ -193,9 +240,10 @@ class _Builder:
 
     def _node(self, equation: Any, inputs: list[Value], source: Any) -> list[Value]:
         outputs = [Value(variable.aval) for variable in equation.outvars]
-        if equation.primitive.name in _MERGED:
+        node = Node(equation, inputs, outputs, source)
+        if node.name in _MERGED:
             first = self._merged.setdefault((equation.primitive, *inputs, *equation.params.items()), outputs)
             if first is not outputs:
                 return first
-        self.nodes.append(Node(equation, inputs, outputs, source))
+        self.nodes.append(node)
         return outputs

@@ -2,22 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from jax_xsmm._rewrite.algebra import constant, is_indicator
-from jax_xsmm._rewrite.graph import Graph, Node, Value, opened
+from jax_xsmm._rewrite.graph import Graph, Node, Value, bodies_of, opened
 from jax_xsmm._rewrite.interpreter import Rewriter, noting
+from jax_xsmm._rewrite.polynomial import Unknown
+from jax_xsmm._rewrite.rules import known_function
 
-# These mean the same under vmap, at no more cost. Loops, branches, callbacks and `checkpoint` do not, and the rule of a
-# `custom_vjp` need not be linear, so it must see each step's cotangent.
+# These mean the same under vmap, at no more cost. Loops, branches, callbacks and `checkpoint` do not, and nor do the
+# derivative rules of users, which may have effects and must see each step's cotangent.
 _MOVABLE = frozenset(
     """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
-    convert_element_type copy cos cumsum custom_jvp_call div dot_general dynamic_slice eq erf erf_inv erfc exp
+    convert_element_type copy cos cumsum div dot_general dynamic_slice eq erf erf_inv erfc exp
     exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul name ne
     neg not or pad pow pvary reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev round rsqrt
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
@@ -30,7 +32,9 @@ _RANDOM = frozenset("random_bits random_fold_in random_split random_unwrap rando
 def _is_movable(equation: Any) -> bool:
     if equation.primitive.name in _RANDOM:  # Other generators draw other bits under vmap.
         return any(str(one.aval.dtype) == "key<fry>" for one in (*equation.invars, *equation.outvars))
-    inside = (inner for jaxpr in jaxprs_in_params(equation.params) for inner in opened(jaxpr)[0].eqns)
+    if equation.primitive.name == "custom_jvp_call":
+        return bool(known_function(equation))
+    inside = (inner for jaxpr in bodies_of(equation) for inner in opened(jaxpr)[0].eqns)
     return equation.primitive.name in _MOVABLE and not equation.effects and all(map(_is_movable, inside))
 
 
@@ -39,22 +43,58 @@ STEP, BOUND = 1, 2  # On what is scanned over, and on a node that must stay in t
 
 
 class Loop:
-    def __init__(self, node: Node, outer: Graph) -> None:
-        self.node, self.body = node, Graph.of(node.params["jaxpr"], _DEEPEST_STACK)
-        self.length, self.reverse = node.params["length"], node.params["reverse"]
-        # Scan's parameters differ between releases, but what is scanned over always has one more axis outside.
-        scanned = sum(a.aval.ndim > b.aval.ndim for a, b in zip(node.inputs, self.body.inputs))
-        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(node.outputs, self.body.outputs))
-        self._ends = len(node.inputs) - scanned - carried, len(node.inputs) - scanned
-        self.consts, self.carries, self.xs = self.divide(self.body.inputs)
-        self.next, self.ys = dict(zip(self.carries, self.body.outputs)), self.body.outputs[carried:]
-        self._outer = outer
+    """The body's inputs, like the operands, are the consts, the carries and the sequences. `ends` parts the three."""
+
+    def __init__(
+        self, body: Graph, operands: Sequence[Value], ends: tuple[int, int], params: Any, outer: Graph
+    ) -> None:
+        self.body, self.operands, self._ends, self._outer = body, operands, ends, outer
+        self.length, self.reverse, self.unroll = params["length"], params["reverse"], params["unroll"]
+        self.consts, self.carries, self.xs = self.divide(body.inputs)
+        self.next, self.ys = dict(zip(self.carries, body.outputs)), body.outputs[len(self.carries) :]
 
         self._bits = {carry: 4 << index for index, carry in enumerate(self.carries)}
         self._sources = self._bits | dict.fromkeys(self.xs, STEP)
         for inner in self.body.nodes:
-            sources = self.sources(*inner.inputs) | (0 if _is_movable(inner.equation) else BOUND)
+            sources = self.sources(*inner.inputs) | (
+                0 if _is_movable(inner.equation) and not inner.has_effects else BOUND
+            )
             self._sources.update(dict.fromkeys(inner.outputs, sources))
+
+    @classmethod
+    def of_scan(cls, node: Node, outer: Graph) -> "Loop":
+        if node.oddity:
+            raise Unknown(f"it has {node.oddity}")
+        body = Graph.of(node.params["jaxpr"], _DEEPEST_STACK)
+        # Scan's parameters differ between releases, but what is scanned over always has one more axis outside.
+        scanned = sum(a.aval.ndim > b.aval.ndim for a, b in zip(node.inputs, body.inputs))
+        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(node.outputs, body.outputs))
+        ends = len(node.inputs) - scanned - carried, len(node.inputs) - scanned
+        return cls(body, node.inputs, ends, node.params, outer)
+
+    @classmethod
+    def of_scan3(cls, node: Node, outer: Graph) -> "Loop":
+        """Under `jax_scan3`, a carry is a mutable array that each step first reads and then writes."""
+        params = node.params["_prim"].params
+        if params["reverse"]:  # It goes forwards all the same, which JAX may yet change.
+            raise Unknown("it is reversed under jax_scan3")
+        body = Graph.of(params["jaxpr"], _DEEPEST_STACK)
+        operands = dict(zip(body.inputs, node.inputs))
+        xs = list(itertools.compress(body.inputs, params["extensives"]))
+        refs = [value for value in body.inputs if not value.is_array]
+        consts = [value for value in body.inputs if value not in xs + refs]
+        for ref in refs:
+            uses = [(use.primitive, len(use.inputs)) for use in body.readers[ref]]
+            if ref in xs or uses != [("get", 1), ("swap", 2)] or body.is_read(body.readers[ref][1].outputs[0]):
+                raise Unknown("it has a mutable array that is no carry")
+        reads, writes = ([body.readers[ref][index] for ref in refs] for index in (0, 1))
+        plain = Graph(
+            [*consts, *(read.outputs[0] for read in reads), *xs],
+            [inner for inner in body.nodes if inner not in reads + writes],
+            [*(write.inputs[1] for write in writes), *body.outputs],
+        )
+        ends = len(consts), len(consts + refs)
+        return cls(plain, [operands[value] for value in consts + refs + xs], ends, params, outer)
 
     def divide(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         return inputs[: self._ends[0]], inputs[self._ends[0] : self._ends[1]], inputs[self._ends[1] :]
@@ -62,14 +102,20 @@ class Loop:
     @functools.cached_property
     def constants(self) -> dict[Value, float]:
         """Those of the consts whose every element is one known number."""
-        numbers = {inner: constant(self._outer, outer) for inner, outer in zip(self.consts, self.node.inputs)}
+        numbers = {inner: constant(self._outer, outer) for inner, outer in zip(self.consts, self.operands)}
         return {value: number for value, number in numbers.items() if number is not None}
 
     @functools.cached_property
     def indicators(self) -> set[Value]:
         """Those of the sequences that hold only 0 and 1."""
-        outside = self.divide(self.node.inputs)[2]
+        outside = self.divide(self.operands)[2]
         return {inner for inner, outer in zip(self.xs, outside) if is_indicator(self._outer, outer)}
+
+    @property
+    def circumstances(self) -> Hashable:
+        """All that is known of it but its body and the types of its inputs."""
+        facts = tuple((self.constants.get(value), value in self.indicators) for value in self.body.inputs)
+        return self.length, self.reverse, self.unroll, self._ends, facts
 
     def bits(self, carries: Iterable[Value]) -> int:
         return sum(map(self._bits.__getitem__, set(carries)))
@@ -157,7 +203,7 @@ class Steps:
             results = self.rewriter.run(part, [arrays[one] for one in part.inputs])
             return results[: len(carries)], results[len(carries) :]
 
-        sequences, unroll = [self.sequences[one]() for one in xs], self.loop.node.params["unroll"]
+        sequences = [self.sequences[one]() for one in xs]
         with noting(reason):
             initial = [self.initial[carry] for carry in carries]
-            return jax.lax.scan(step, initial, sequences, self.length, self.loop.reverse, unroll)
+            return jax.lax.scan(step, initial, sequences, self.length, self.loop.reverse, self.loop.unroll)

@@ -7,7 +7,7 @@ import pytest
 from contracts.meshes import TOLERANCE, communication, make_mesh, run_on, step
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, normal
+from support import assert_close, normal, targets
 
 import jax_xsmm as jx
 
@@ -37,34 +37,53 @@ def block_on_one_device(function, shape):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mesh", "function", "shape", "specs"),
+    ("mesh", "function", "shape", "specs"),
     [
-        (AxisType.Explicit, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P("a")}),
-        (AxisType.Explicit, (2, 2), block, (4,), {"x": P("a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")}),
+        ((4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P("a")}),
+        ((2, 2), block, (4,), {"x": P("a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")}),
         (
-            AxisType.Explicit,
             (2, 2),
             mapped_block,
             (2, 2),
             {"x": P(None, "a"), "up": P(None, "b"), "bias": P("b"), "down": P("b")},
         ),
-        (AxisType.Explicit, (4,), tied_block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), mapped_block, (2, 2), {"up": P(None, "a"), "down": P(None, "a")}),
-        (AxisType.Auto, (4,), tied_block, (4,), {"up": P(None, "a"), "down": P("a")}),
+        ((4,), tied_block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P(None, "a")}),
     ],
-    ids=["explicit", "explicit 2-D", "explicit mapped", "explicit tied", "auto", "auto mapped", "auto tied"],
+    ids=["plain", "2-D", "mapped", "tied"],
 )
-def test_sharded_kernels_stay_put(kind, mesh, function, shape, specs):
+def test_sharded_kernels_stay_put(mesh, function, shape, specs):
     operands, expected = block_on_one_device(function, shape)
     specs = dict.fromkeys(operands, P()) | specs
-    actual, compiled = run_on(make_mesh(kind, *mesh), step(function), operands, specs)
+    actual, compiled = run_on(make_mesh(AxisType.Explicit, *mesh), step(function), operands, specs)
     assert_close(actual, expected, TOLERANCE)
     moved = communication(compiled)
-    if kind is AxisType.Explicit:
-        assert moved.keys() == {"all-reduce"}
+    assert moved.keys() == {"all-reduce"}
     if specs["x"] == P():  # Else the kernels' gradients are summed.
         assert sum(moved.values()) < operands["up"].size / 4
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize(
+    ("function", "shape", "specs"),
+    [
+        (block, (4,), {"up": P(None, "a"), "bias": P("a"), "down": P("a")}),
+        (block, (4,), {"up": P("a"), "down": P("a")}),
+        (mapped_block, (2, 2), {"up": P(None, "a"), "down": P(None, "a")}),
+        (tied_block, (4,), {"up": P(None, "a"), "down": P("a")}),
+    ],
+    ids=["columns", "rows", "mapped", "tied"],
+)
+def test_on_auto_axes_a_large_kernel_is_left_to_xla(function, shape, specs, by_size):
+    operands, expected = block_on_one_device(function, shape)
+    specs, mesh = dict.fromkeys(operands, P()) | specs, make_mesh(AxisType.Auto, 4)
+    placed = {name: jax.device_put(array, NamedSharding(mesh, specs[name])) for name, array in operands.items()}
+    compiled, plain = (
+        jax.jit(step(functools.partial(function, ops=ops))).lower(placed).compile() for ops in (jx, jx.reference)
+    )
+    assert_close(compiled(placed), expected, TOLERANCE)
+    assert not targets(compiled) and sum(communication(compiled).values()) <= sum(communication(plain).values())
+    assert all("several devices" in entry.reason for entry in jx.explain(function, placed))
+    assert all(entry.native for entry in jx.explain(function, operands))
 
 
 @pytest.mark.parametrize("third", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "mixed"])

@@ -20,6 +20,21 @@ def noise(seed, *shape, dtype=np.float32, scale=1.0):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
+def _flat(array):
+    """Each line along the last axis but one starts with a run of equal values."""
+    axis = max(array.ndim - 2, 0)
+    return array.take(np.maximum(np.arange(array.shape[axis]), array.shape[axis] // 2), axis)
+
+
+# Noise, made more like real data.
+FLAVOURS = {
+    "sparse": lambda array: np.where(array > 1, array, 0).astype(array.dtype),
+    "flat": _flat,
+    "whole": lambda array: np.round(2 * array).astype(array.dtype),
+    "outliers": lambda array: np.where(array > 2, 30 * array, array).astype(array.dtype),
+}
+
+
 def types(tree):
     return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, jax.typeof(leaf).weak_type), tree)
 

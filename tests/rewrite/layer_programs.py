@@ -5,6 +5,7 @@ import random
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from rewrite.checks import Program, noise
 from rewrite.loop_programs import ACTIVATIONS, clip_gradient, through_bfloat16, with_slope
 
@@ -54,7 +55,7 @@ PRODUCTS = [
 ]
 
 
-def dense(seed, miss=None):
+def dense(seed, miss=None, flavour=lambda array: array):
     pick = random.Random(f"{seed} {miss}").choice
     subscripts = x_axes, kernel_axes, bias_axes, axes = pick(PRODUCTS)
     sizes = pick([[3], [2, 3, 4, 5], [2, 3, 4, 5], [1, 3]])
@@ -80,7 +81,7 @@ def dense(seed, miss=None):
         x[:1], bias.flat[0] = 0, 0
     choices = subscripts, sizes, spelling, has_bias, name, shown, dtype
     options = {"tolerance": 2e-5 if dtype == "float32" else 0.1, "forward": miss != "clipped gradient"}
-    return Program(choices, function, (x, kernel, bias), {"dense": 1}, **options)
+    return Program(choices, function, (flavour(x), kernel, bias), {"dense": 1}, **options)
 
 
 NORM_MISSES = [
@@ -94,18 +95,19 @@ NORM_MISSES = [
     "variance with a floor",
     "round trip",
     "learned epsilon",
+    "accuracy",
     "transposed",
 ]
 
 
-def batch_norm(seed, miss=None):
+def batch_norm(seed, miss=None, flavour=lambda array: array):
     pick = random.Random(f"{seed} {miss}").choice
     shape = (4, 4, 4) if miss else pick([(6, 3), (5, 5), (4, 4, 4), (3, 2, 3, 4), (7, 1), (1, 6, 3), (4, 1, 2, 3)])
     channel = pick(range(1, len(shape)))
     reduced = tuple(axis for axis in range(len(shape)) if axis != channel)
     count = math.prod(shape) // shape[channel]
     if count < 3:  # The result would hardly depend on x.
-        return batch_norm(seed + 1000, miss)
+        return batch_norm(seed + 1000, miss, flavour)
     moments, form = pick(["squares", "clamped", "offsets", "var", "reciprocal"]), pick(["flax", "haiku", "keras", "/"])
     has_scale, has_bias, has_residual = (pick([False, True]) for _ in range(3))
     epsilon, name = pick([1e-5, 1e-3, 0.1]), pick([None, None, *ACTIVATIONS, "maximum"])
@@ -138,6 +140,8 @@ def batch_norm(seed, miss=None):
         total = spread(variance) + (spread(bias) ** 2 if miss == "learned epsilon" else epsilon)
         if miss == "epsilon outside":
             root = jnp.sqrt(spread(variance)) + epsilon
+        elif miss == "accuracy":
+            root = (jax.lax.sqrt if form == "/" else jax.lax.rsqrt)(total, accuracy=jax.lax.AccuracyMode.HIGHEST)
         else:
             root = jnp.sqrt(total) if form == "/" else jax.lax.rsqrt(total)
         x = jnp.swapaxes(x, 0, channel) if miss == "transposed" else x
@@ -154,7 +158,7 @@ def batch_norm(seed, miss=None):
         parts = {"mean": mean, "variance": variance, "root": root, "normalised": normalised, "centred": centred}
         return y, [0.9 * parts[part] for part in shown]
 
-    args = noise(0, *shape, dtype=dtype), noise(1, shape[channel]), noise(2, shape[channel])
+    args = flavour(noise(0, *shape, dtype=dtype)), noise(1, shape[channel]), noise(2, shape[channel])
     choices = shape, channel, moments, form, has_scale, has_bias, has_residual, epsilon, name, shown, dtype, keeps
     return Program(
         choices,
@@ -163,3 +167,37 @@ def batch_norm(seed, miss=None):
         {"batch_norm": int(not miss)},
         tolerance=5e-5 if dtype == "float32" else 0.1,
     )
+
+
+BETWEEN_CONVOLUTIONS = {
+    "relu": lambda y, axis: jax.nn.relu(y),
+    "softplus": lambda y, axis: jax.nn.softplus(y),
+    "root": lambda y, axis: jnp.sqrt(jax.nn.relu(y) + 1),
+    "rule for each channel": lambda y, axis: with_slope(
+        jax.nn.relu.fun, lambda y: jax.lax.broadcasted_iota(y.dtype, y.shape, axis)
+    )(y),
+    "mutable array": lambda y, axis: jax.new_ref(y)[...],
+    "wrapped constant": lambda y, axis: y * (jnp.uint8(3) - jnp.uint8(5)) / 254,
+}
+
+
+def convolutions(seed, flavour=lambda array: array):
+    """Two layers that are large enough for Winograd's algorithm, and a pool."""
+    pick = random.Random(seed).choice
+    order, name = pick(["NHWC", "NCHW"]), list(BETWEEN_CONVOLUTIONS)[seed % len(BETWEEN_CONVOLUTIONS)]
+    kernels, padding = pick(["plain", "plain", "masked", "whole"]), pick(["SAME", "VALID", ((2, 0), (1, 1))])
+    pool, window = pick([jax.lax.max, jax.lax.add]), [1 + (axis in "HW") for axis in order]
+    mask = np.arange(9).reshape(3, 3, 1, 1) < (5 if kernels == "masked" else 9)
+
+    def function(x, *weights):
+        for kernel in weights:
+            y = jax.lax.conv_general_dilated(
+                x, kernel * mask, (1, 1), padding, dimension_numbers=(order, "HWIO", order)
+            )
+            x = BETWEEN_CONVOLUTIONS[name](y, order.index("C"))
+        return jax.lax.reduce_window(y, -jnp.inf if pool is jax.lax.max else 0.0, pool, window, window, "VALID")
+
+    x = flavour(noise(seed, 3, 14, 17, 32)).transpose(*map("NHWC".index, order))
+    weights = [noise(index, 3, 3, 32, 32, scale=0.1) for index in (1, 2)]
+    weights = [np.round(10 * kernel) for kernel in weights] if kernels == "whole" else weights
+    return Program((order, name, kernels, padding, pool), function, (x, *weights), {"conv": 2}, tolerance=1e-4)

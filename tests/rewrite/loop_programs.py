@@ -44,6 +44,7 @@ MISSES = {
     "surrogate relu": ["rnn"],
     "maximum": ["rnn"],
     "leak": ["rnn"],
+    "accuracy": ["rnn"],
     "clipped c": ["lstm"],
     "old c shown": ["lstm"],
     "peephole": ["lstm"],
@@ -65,6 +66,8 @@ MISSES = {
             "round trip",
             "scanned weights",
             "transposed state",
+            "rule on the input",
+            "mutable array",
         ],
         list(GATES),
     ),
@@ -234,6 +237,7 @@ class Cell:
         activate = {
             "maximum": lambda a: jnp.maximum(a, 0),
             "surrogate relu": with_slope(jax.nn.relu.fun, sigmoid),
+            "accuracy": functools.partial(jax.lax.tanh, accuracy=jax.lax.AccuracyMode.HIGHEST),
             "leak": lambda a: 0.9 * jnp.tanh(a) + 0.1 * h,
         }.get(self.miss, ACTIVATIONS[self.own.activation])
         return (activate(a),), a
@@ -271,7 +275,9 @@ class Cell:
     def __call__(self, old, x, inputs, is_projected):
         own = self.own
         spoil = {"stop_gradient": jax.lax.stop_gradient, "clipped gradient": clip_gradient}
-        spoil = (spoil | {"round trip": through_bfloat16}).get(self.miss, lambda h: h)
+        spoil |= {"round trip": through_bfloat16, "mutable array": lambda h: jax.new_ref(h)[...]}
+        spoil = spoil.get(self.miss, lambda h: h)
+        x = with_slope(jnp.sin, jnp.sin)(x) if self.miss == "rule on the input" else x
         state = (*old[:-1], spoil(old[-1]))
         early = own.reset in ("before", "both") or self.miss == "reset for the products alone"
         state = self.zeroed(state, inputs) if early and self.miss != "held state" else state
@@ -313,7 +319,7 @@ def _run(own, weight, states, sequences):
     return jax.lax.scan(step, (states, extra), sequences, reverse=own.reverse, unroll=own.unroll)
 
 
-def program(own):
+def program(own, flavour=lambda array: array):
     dtype = jnp.dtype(own.dtype)
     members = {part: (2,) * (own.mapped in (part, "both")) for part in ("data", "weights")}
     rows, steps = (*members["data"], *own.batch), (*members["data"], own.steps, *own.batch)
@@ -323,7 +329,7 @@ def program(own):
         for layer in range(own.depth)
     ]
     sequences = {
-        "x": noise(2, *steps, columns, dtype=dtype),
+        "x": flavour(noise(2, *steps, columns, dtype=dtype)),
         "done": noise(3, *steps) > 0.2,
         "other": noise(4, *steps) > 0.2,
         "level": noise(5, *steps, dtype=dtype, scale=0.5),

@@ -103,16 +103,29 @@ def test_calling_again_compiles_nothing():
 
 
 @pytest.mark.parametrize("partitionable", [False, True])
-def test_random_bits_are_the_same(partitionable):
+def test_random_bits_are_the_same(partitionable, backend):
     def function(key):
-        keys = jax.random.split(key, (2, 3))
-        odd = [jax.random.bits(key, (3, 5), dtype) for dtype in (np.uint8, np.uint16)]
-        return odd, jax.vmap(jax.vmap(lambda key: jax.random.bits(key, (3,))))(keys), jax.random.bits(key, (0,))
+        keys, shapes = jax.random.split(key, (2, 3)), [(), (0,), (3, 5), (4, 6), (2, 4099), (64, 1040)]
+        draws = [jax.random.bits(key, shape, dtype) for shape in shapes for dtype in (np.uint8, np.uint16, np.uint32)]
+        return draws, jax.vmap(jax.vmap(lambda key: jax.random.bits(key, (70,))))(keys)
 
     with jax.threefry_partitionable(partitionable):
         accelerated, key = jx.accelerate(function), jax.random.key(7)
-        assert_alike(accelerated(key), jax.jit(function)(key))
-        assert "random_bits" not in str(jax.make_jaxpr(accelerated)(key))
+        assert_alike(jax.jit(accelerated)(key), jax.jit(function)(key))
+        assert found(accelerated, key) == ["random_bits"] * (16 if partitionable else 8)
+
+
+@pytest.mark.parametrize("partitionable", [False, True])
+def test_random_bits_on_another_platform_and_under_vmap(partitionable):
+    def draw(key):
+        return jax.random.bits(key, (6, 512))
+
+    with jax.threefry_partitionable(partitionable):
+        keys = jax.random.split(jax.random.key(7), 3)
+        assert_alike(jax.vmap(jx.accelerate(draw))(keys), jax.vmap(draw)(keys))
+        (equation,) = (one for one in jax.make_jaxpr(jx.accelerate(draw))(keys[0]).eqns if "step" in one.params)
+        seeds = np.arange(equation.invars[0].aval.size, dtype=np.uint32).reshape(-1, 3)
+        assert_alike(equation.params["step"].by_rules(seeds), equation.primitive.bind(seeds, **equation.params))
 
 
 def test_random_bits_of_64_bits_and_of_a_setting_made_inside():
@@ -254,7 +267,6 @@ def test_on_another_platform_nothing_is_rewritten(monkeypatch):
     entries = jx.explain(jx.accelerate(function), KERNEL, XS, jax.random.key(0))
     assert [entry.name for entry in entries] == ["scan", *["dot_general"] * 3]
     assert all("CPU" in entry.reason for entry in entries)
-    assert "random_bits" in str(jax.make_jaxpr(jx.accelerate(function))(KERNEL, XS, jax.random.key(0)))
 
 
 def test_explain_gives_the_users_lines():
@@ -282,7 +294,7 @@ def test_the_cost_rules_leave_what_would_not_gain():
         return jax.nn.relu(x @ kernel + bias)
 
     def draws(size):
-        return "random_bits" not in str(jax.make_jaxpr(jx.accelerate(lambda key: jax.random.bits(key, size)))(key))
+        return found(jx.accelerate(lambda key: jax.random.bits(key, size)), key)
 
     key = jax.random.key(0)
     with always_native(False):

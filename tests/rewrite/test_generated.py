@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 from rewrite import layer_programs, loop_programs
+from rewrite.checks import FLAVOURS
 from rewrite.loop_programs import Choices
 
 
@@ -48,3 +49,18 @@ def test_batch_norms(seed):
 @pytest.mark.parametrize("seed", seeds(0, 4))
 def test_near_misses_of_batch_norms(seed, miss):
     layer_programs.batch_norm(seed, miss).check()
+
+
+GENERATORS = {
+    "cells": lambda seed, flavour: loop_programs.program(Choices.drawn(seed), flavour),
+    "dense layers": lambda seed, flavour: layer_programs.dense(seed, None, flavour),
+    "batch norms": lambda seed, flavour: layer_programs.batch_norm(seed, None, flavour),
+    "convolutions": layer_programs.convolutions,
+}
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("generator", GENERATORS)
+@pytest.mark.parametrize("seed", seeds(1, 12))
+def test_data_that_is_not_noise(seed, generator, flavour):
+    GENERATORS[generator](seed + 12 * list(FLAVOURS).index(flavour) + len(flavour), FLAVOURS[flavour]).check()

@@ -11,7 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, normal, wide
-from support.every_target import inputs, row_norm_inputs, row_norm_step, training_step, window_inputs, window_step
+from support.every_target import (
+    inputs,
+    random_inputs,
+    random_step,
+    row_norm_inputs,
+    row_norm_step,
+    training_step,
+    window_inputs,
+    window_step,
+)
 
 import jax_xsmm as jx
 from jax_xsmm import _extension
@@ -76,6 +85,7 @@ def well_formed_calls():
         jax.jit(training_step(jx)).lower(*inputs())
         jax.jit(window_step(jx)).lower(*window_inputs())
         jax.jit(row_norm_step(jx)).lower(*row_norm_inputs())
+        jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 
 
@@ -91,7 +101,9 @@ def wrong_rank(call, rng):
 def wrong_size(call, rng):
     shape = rng.choice(call.buffers).shape
     axis = rng.randrange(call.attributes["groups"], len(shape))
-    if "geometry" in call.attributes:  # Any sizes in space are valid, and XLA drops a call whose one result is empty.
+    if call.target == "random_bits":  # Any number of words is valid.
+        shape[-2] += 1
+    elif "geometry" in call.attributes:  # Any sizes in space are valid, and XLA drops a call whose one result is empty.
         shape[-1] += 1
     else:
         shape[axis] = rng.choice([0, shape[axis] + 1])

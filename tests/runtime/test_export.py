@@ -12,6 +12,8 @@ from support import assert_close, buffers, normal, run_native, targets, wide
 from support.every_target import (
     SPARSE,
     inputs,
+    random_inputs,
+    random_step,
     row_norm_inputs,
     row_norm_step,
     training_step,
@@ -31,7 +33,11 @@ SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 SAVED_LATER_BUFFERS = SAVED_PROGRAM.with_name("later_buffers_v2.jaxexport")
-LATER_STEPS = {"windows_v1": (window_step, window_inputs), "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs)}
+LATER_STEPS = {
+    "random_bits_v1": (random_step, random_inputs),
+    "windows_v1": (window_step, window_inputs),
+    "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
+}
 TOLERANCE = 2e-5
 
 

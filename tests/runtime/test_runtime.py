@@ -271,6 +271,38 @@ def test_kept_memory_is_not_faulted_in_again_and_huge_pages_can_be_declined():
     assert took_effect == "True" and int(kept) < int(without) / 4 and advised == "0"
 
 
+@linux_only
+@pytest.mark.parametrize(("environment", "works"), [({}, False), ({"MALLOC_ARENA_MAX": "1"}, True)])
+def test_keep_memory_says_whether_it_works_after_threads_have_run(environment, works):
+    program = """
+        import resource, jax, jax_xsmm as jx, numpy as np
+        step, x = jax.jit(jx.layer_norm), jax.device_put(np.ones((4096, 5000), np.float32))
+        step(x).block_until_ready()
+        print(jx.keep_memory())
+
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            step(x).block_until_ready()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        print(min(faults() for _ in range(20)))
+    """
+    answer, faults = output_of(program, JAX_XSMM_HUGE_PAGES="0", **environment)
+    assert answer == str(works) and (int(faults) < 1000 or not works)
+
+
+@pytest.mark.skipif("amx" not in jx.cpu_info().available, reason="it needs a CPU with AMX")
+@pytest.mark.parametrize(("isa", "asks"), [("amx", True), ("avx512", False)])
+def test_the_tiles_are_asked_for_only_if_they_may_be_used(isa, asks):
+    program = """
+        import ctypes, jax_xsmm
+        arch_prctl, get_permissions, tile_data, permitted = 158, 0x1022, 18, ctypes.c_uint64()
+        ctypes.CDLL(None).syscall(arch_prctl, get_permissions, ctypes.byref(permitted))
+        print(bool(permitted.value >> tile_data & 1))
+    """
+    assert output_of(program, JAX_XSMM_ISA=isa) == [str(asks)]
+
+
 def test_empty_arrays_with_a_huge_axis_take_no_time():
     program = """
         import jax, jax.numpy as jnp, jax_xsmm as jx

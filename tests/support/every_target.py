@@ -94,3 +94,20 @@ def row_norm_step(ops):
 
 def row_norm_inputs():
     return waves((6, 4, 4), (4,), (4,), (4, 20), (3, 5), (5, 4), (4, 12), (6, 4))
+
+
+def random_step(ops):
+    """Random bits in both of JAX's layouts."""
+
+    def draw(data):
+        key, draws = jax.random.wrap_key_data(data.astype(np.uint32)), []
+        for partitionable in False, True:
+            with jax.threefry_partitionable(partitionable):
+                draws.append(jax.random.uniform(key, (3, 700), np.float32))
+        return draws
+
+    return jx.accelerate(draw) if ops is jx else draw
+
+
+def random_inputs():
+    return [np.float32([3, 1_000_003])]

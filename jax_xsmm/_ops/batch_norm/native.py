@@ -127,6 +127,12 @@ class BatchNorm(Operation):
     def joins_rows(self, groups: int) -> bool:
         return not self.measures
 
+    def is_linear_in(self, names: set[str]) -> bool:
+        return self.activation is None and (names <= {"scale", "bias", "residual"})
+
+    def unaffected_by(self, names: set[str]) -> Names:
+        return self._measured if names <= {"scale", "bias", "residual"} else ()
+
     def forgets(self) -> Names:
         """With ReLU the signs of `y` replace the residual. With no residual they are recomputed from `x`."""
         return ("residual",) if self.activation == "relu" and self.has_residual else ()

@@ -19,8 +19,6 @@ from jax_xsmm._ops.product import native as product
 from jax_xsmm._ops.product.bases import FusedLayer
 from jax_xsmm._ops.product.equations import rounded
 
-# A kernel this many times the size of the rows that go in and out stays where it is, and they move between devices.
-_DWARFS = 16
 _NARROW = 4  # Times fewer columns than rows and inputs.
 # XLA fuses a layer's neighbours into its own bias and activation, which a foreign call takes this much work to make up.
 _LEAST_GAINFUL_WORK = 1 << 20
@@ -51,6 +49,9 @@ class Dense(FusedLayer):
     def work(self, operands: Specs) -> float:
         return product.product_work(operands["x"].shape[0], *self.kernel.shape)
 
+    def has_large_kernel(self, operands: Specs) -> bool:
+        return "kernel" in operands and product.is_kernel_large(operands["x"].shape[0], *self.kernel.shape)
+
     def maps_by_rules(self, changing: set[str]) -> bool:
         """Members that share the kernel are rows of one product, though their biases differ."""
         return not changing & {name for one in self.kernel.declare() for name in (one.name, derivative(one.name))}
@@ -72,12 +73,9 @@ class Dense(FusedLayer):
         factors = kept["x"], self.kernel.plain(kept)
         return product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute, self.least_work)
 
-    def _call(self, call: NativeCall, target: str, arrays: Arrays, operands: Arrays, results: Specs) -> Arrays:
-        """Reads a plain kernel, and writes its gradient, as it lies in memory and on the devices."""
-        (inputs, outputs), rows = self.kernel.shape, call.shape(arrays["x"])[0]
-        if "kernel" in arrays and call.work < math.inf:
-            dwarfs = inputs * outputs >= _DWARFS * rows * (inputs + outputs)
-            call = dataclasses.replace(call, by_columns=dwarfs and outputs % call.context.devices == 0)
+    def _call(self, call: NativeCall, target: str, operands: Arrays, results: Specs) -> Arrays:
+        """Reads a plain kernel, and writes its gradient, as it lies in memory."""
+        inputs, outputs = self.kernel.shape
         if "kernel" not in call.context.transposed:
             return call(target, operands, results, **self._attributes)
         operands, results = dict(operands), dict(results)
@@ -89,7 +87,7 @@ class Dense(FusedLayer):
         return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        return self._call(call, "dense_forward", operands, self._with_float32_bias(operands), outputs)
+        return self._call(call, "dense_forward", self._with_float32_bias(operands), outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = only(arrays, "dy"), dict(self.kernel.plain_specs(wanted))
@@ -103,7 +101,7 @@ class Dense(FusedLayer):
             operands["x"] = arrays["x"]
         if "dx" in results:
             operands |= self.kernel.for_backward(arrays)
-        gradients = self._call(call, "dense_backward", arrays, operands, results)
+        gradients = self._call(call, "dense_backward", operands, results)
         if outer:
             x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
             dkernel = (dz.mT * x.mT).mT if "kernel" in call.context.transposed else x * dz

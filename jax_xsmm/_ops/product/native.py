@@ -21,6 +21,10 @@ def product_work(rows: int, depth: int, columns: int) -> float:
     return rows * (depth + 4) * (columns + 4)
 
 
+def is_kernel_large(rows: int, depth: int, columns: int) -> bool:
+    return depth * columns > rows * (depth + columns)
+
+
 @dataclasses.dataclass(frozen=True)
 class Product(Bilinear):
     """`y = x @ kernel`, `x = y @ kernel.T` or `kernel = x.T @ y`."""
@@ -39,6 +43,10 @@ class Product(Bilinear):
     def work(self, operands: Specs) -> float:
         sizes = self._sizes(operands)
         return product_work(sizes["n"], sizes["c"], sizes["k"])
+
+    def has_large_kernel(self, operands: Specs) -> bool:
+        sizes = self._sizes(operands)
+        return is_kernel_large(sizes["n"], sizes["c"], sizes["k"])
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         formula = f"{','.join(_AXES[name] for name in self.factors())}->{_AXES[self.result]}"

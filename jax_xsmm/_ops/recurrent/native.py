@@ -16,7 +16,7 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
 from jax_xsmm._ops.recurrent import equations, spec
-from jax_xsmm._ops.recurrent.cells import Cell
+from jax_xsmm._ops.recurrent.cells import Cell, Rnn
 from jax_xsmm._ops.recurrent.tangents import tangents
 
 
@@ -67,6 +67,11 @@ class Recurrent(Operation):
 
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name
+
+    def is_linear_in(self, names: set[str]) -> bool:
+        is_linear = isinstance(self.cell, Rnn) and self.cell.activation is None
+        kernels = {name for name in names if "kernel" in name}
+        return is_linear and not any("recurrent" in name for name in kernels) and not (kernels and "x" in names)
 
     def saves(self, moving: Names) -> Names:
         return "h", "record"

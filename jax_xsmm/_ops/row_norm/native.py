@@ -47,6 +47,9 @@ class RowNorm(Operation):
     def saves(self, moving: Names) -> Names:
         return ("statistics",)
 
+    def is_linear_in(self, names: set[str]) -> bool:
+        return self.norm.activation is None and "x" not in names
+
     def forgets(self) -> Names:
         return ("residual",) if self.has_residual and self.norm.activation is None else ()
 

@@ -12,17 +12,20 @@ _BODIES = "jaxpr", "call_jaxpr", "body_jaxpr", "cond_jaxpr", "branches"
 
 
 def with_new_bodies(node: Node, site: Site, reason: str | None = None) -> Replacement:
+    def rewritten(params: dict[str, Any]) -> dict[str, Any]:
+        if (primitive := params.get("_prim")) is not None:
+            return {"_prim": type(primitive)(**primitive.params | rewritten(primitive.params))}
+        return {name: jax.tree.map(site.rewriter.rewritten, params[name]) for name in _BODIES if name in params}
+
     def function(*arrays: Any) -> Sequence[jax.Array]:
-        bodies = {
-            name: jax.tree.map(site.rewriter.rewritten, node.params[name]) for name in _BODIES if name in node.params
-        }
+        bodies = rewritten(node.params)
         with noting(reason):
             return bind(node, arrays, **bodies)
 
     return Replacement(node.inputs, node.outputs, function)
 
 
-@pattern("jit", "cond", "checkpoint", "remat2", is_call=True)
+@pattern("jit", "cond", "checkpoint", "remat2", "RematTraced", is_call=True)
 def find_call(node: Node, site: Site) -> Replacement:
     return with_new_bodies(node, site)
 
@@ -35,7 +38,7 @@ def find_while_loop(node: Node, site: Site) -> Replacement:
 @pattern("shard_map", is_call=True)
 def find_shard_map(node: Node, site: Site) -> Replacement | None:
     params = node.params
-    if not site.rewriter.is_relevant(params["jaxpr"]):
+    if node.oddity or not site.rewriter.is_relevant(params["jaxpr"]):
         return None
     graph = Graph.of(params["jaxpr"])
     function = jax.shard_map(

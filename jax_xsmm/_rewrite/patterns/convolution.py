@@ -100,8 +100,8 @@ def find_convolution(node: Node, site: Site) -> Replacement | str:
         return _left(node, site, f"it has {len(geometry)} spatial axes")
     if reason := geometry.reason_to_fall_back:
         return _left(node, site, reason)
-    if any(0 in value.shape for value in node.inputs + node.outputs) or node.outputs[0].aval.weak_type:
-        return _left(node, site, "it is empty, or weakly typed")
+    if any(0 in value.shape for value in node.inputs + node.outputs):
+        return _left(node, site, "it is empty")
     if any(node.inputs[1].aval.sharding.spec) and params["dimension_numbers"].lhs_spec[1] != 0:
         return _left(node, site, "XLA divides it among the devices")
     try:

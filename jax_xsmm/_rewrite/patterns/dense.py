@@ -50,8 +50,7 @@ def _narrowed_for_xla(node: Node, dtype: Any, reason: str) -> Replacement:
     def function(*operands: jax.Array) -> Sequence[jax.Array]:
         with noting(reason):
             (sums,) = bind(node, [jnp.astype(operand, dtype) for operand in operands], preferred_element_type=FLOAT32)
-        own = node.outputs[0].aval
-        return [jax.lax.convert_element_type_p.bind(sums, new_dtype=own.dtype, weak_type=own.weak_type, sharding=None)]
+        return [sums.astype(node.outputs[0].dtype)]
 
     return Replacement(node.inputs, node.outputs, function)
 
@@ -69,7 +68,6 @@ def find_dense(node: Node, site: Site) -> Replacement | str:
     for is_left, why in (
         (not rewriter.native, "it is not on a CPU"),
         (_is_sharded(node, sides), "XLA divides it among the devices"),
-        (node.outputs[0].aval.weak_type, "its type is weak"),
     ):
         if is_left:
             return _narrowed_for_xla(node, rewriter.dtype, why) if narrowed else why

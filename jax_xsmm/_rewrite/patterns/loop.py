@@ -1,15 +1,17 @@
 """A `scan`: its cells become recurrent operations, and products that depend on no carry move out of what remains."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from jax_xsmm._core.machine import always_native
-from jax_xsmm._rewrite.graph import Node, Value, size_of
+from jax_xsmm._rewrite.graph import Node, Value, bodies_of, opened, size_of
 from jax_xsmm._rewrite.interpreter import Replacement, Rewriter, Site, pattern
 from jax_xsmm._rewrite.layout import RESHAPES
 from jax_xsmm._rewrite.loops import BOUND, Loop, Steps
@@ -43,7 +45,7 @@ class _Plan:
 
     @property
     def effects(self) -> list[Node]:
-        return [node for node in self.loop.body.nodes if node.equation.effects]
+        return [node for node in self.loop.body.nodes if node.has_effects]
 
     @property
     def provided(self) -> set[Value]:
@@ -71,7 +73,7 @@ def _is_needed_in_parts(loop: Loop, cell: Match) -> bool:
     own, results = loop.bits(cell.states), {view.value for views in cell.results().values() for view in views}
     results |= {loop.next[carry] for carry in cell.states}
     inner = loop.body.ancestors(results)
-    roots = [*loop.body.outputs, *(one for node in loop.body.nodes if node.equation.effects for one in node.inputs)]
+    roots = [*loop.body.outputs, *(one for node in loop.body.nodes if node.has_effects for one in node.inputs)]
     again = inner & loop.body.ancestors(roots, results)
     return any(node.name == "dot_general" and loop.sources(*node.inputs) & own for node in again)
 
@@ -130,6 +132,12 @@ def _bytes(values: Any) -> float:
     return sum(size_of(value.shape) * getattr(value.dtype, "itemsize", 8) for value in values)
 
 
+def _widest(equation: Any) -> float:
+    """The bytes of its results, or of any on the way to them."""
+    inside = (inner for body in bodies_of(equation) for inner in opened(body)[0].eqns)
+    return max([_bytes(variable.aval for variable in equation.outvars), *map(_widest, inside)])
+
+
 def _steps_that_fit(plan: _Plan) -> float:
     """How many steps' sequences there is room for."""
     loop, provided = plan.loop, plan.provided
@@ -141,7 +149,7 @@ def _steps_that_fit(plan: _Plan) -> float:
     stored = {one for node in outside.nodes if node.name == "dot_general" for one in node.inputs + node.outputs}
     stored = {one for one in (*stored, *outside.inputs, *outside.outputs) if loop.sources(one)} - {*loop.xs, *loop.ys}
     passing = [
-        _bytes(node.outputs) for node in outside.nodes if node.name not in RESHAPES and loop.sources(*node.outputs)
+        _widest(node.equation) for node in outside.nodes if node.name not in RESHAPES and loop.sources(*node.outputs)
     ]
     needed = _bytes(stored) + max(passing, default=0)
     room = _SPARE_BYTES + size_of([loop.length]) * _bytes({*loop.xs, *loop.ys}) / 4
@@ -202,25 +210,56 @@ def _run_in_chunks(plan: _Plan, rewriter: Rewriter, consts: Any, state: Any, xs:
     return state, [jnp.concatenate(pair) for pair in zip(parts[chunks], parts[remainder])]
 
 
-@pattern("scan", is_call=True)
-def find_loop(node: Node, site: Site) -> Replacement | None:
-    rewriter, length = site.rewriter, size_of([node.params["length"]])
-    if not rewriter.is_relevant(node.params["jaxpr"]):
-        return None
+def _function(loop: Loop, rewriter: Rewriter, body: Any) -> Callable[..., list[jax.Array]]:
+    """From the loop's operands to its final carries and its sequences. Raises `Unknown` if that gains nothing."""
+    length = size_of([loop.length])
     if not rewriter.native or length < (1 if always_native.value else _FEWEST_STEPS):
-        return with_new_bodies(node, site, "it is short, or not on a CPU")
-    plan = _plan(Loop(node, site.graph), rewriter)
+        raise Unknown("it is short, or not on a CPU")
+    plan = _plan(loop, rewriter)
     if not _gains(plan):
-        return with_new_bodies(node, site, plan.reason)
+        raise Unknown(plan.reason)
     if (most := _steps_that_fit(plan)) < min(length, _FEWEST_STEPS):
-        return with_new_bodies(node, site, "a few of its steps at once would take too much memory")
+        raise Unknown("a few of its steps at once would take too much memory")
 
-    def function(*arrays: Any) -> list[jax.Array]:
-        given = plan.loop.divide(arrays)
+    def function(rewriter: Rewriter, *arrays: Any) -> list[jax.Array]:
         if most < length:
-            state, ys = _run_in_chunks(plan, rewriter, *given, int(most))
+            state, ys = _run_in_chunks(plan, rewriter, *loop.divide(arrays), int(most))
         else:
-            state, ys = _run(plan, rewriter, *given, plan.loop.length)
+            state, ys = _run(plan, rewriter, *loop.divide(arrays), loop.length)
         return [*state, *ys]
 
-    return Replacement(node.inputs, node.outputs, function)
+    def traced_once(*arrays: Any) -> list[jax.Array]:
+        inputs = list(map(jax.typeof, arrays))
+        return jaxpr_as_fun(rewriter.kept(body, (*inputs, loop.circumstances), function, inputs))(*arrays)
+
+    return traced_once if rewriter.eager else functools.partial(function, rewriter)
+
+
+@pattern("scan", is_call=True)
+def find_loop(node: Node, site: Site) -> Replacement | None:
+    if not site.rewriter.is_relevant(body := node.params["jaxpr"]):
+        return None
+    try:
+        return Replacement(node.inputs, node.outputs, _function(Loop.of_scan(node, site.graph), site.rewriter, body))
+    except Unknown as reason:
+        return with_new_bodies(node, site, str(reason))
+
+
+@pattern("Scan3", is_call=True)
+def find_loop_over_mutable_arrays(node: Node, site: Site) -> Replacement | None:
+    if not site.rewriter.is_relevant(body := node.params["_prim"].params["jaxpr"]):
+        return None
+    try:
+        loop = Loop.of_scan3(node, site.graph)
+        function = _function(loop, site.rewriter, body)
+    except Unknown as reason:
+        return with_new_bodies(node, site, str(reason))
+
+    def in_place(*arrays: Any) -> list[jax.Array]:
+        consts, refs, xs = loop.divide(arrays)
+        results = function(*consts, *(ref[...] for ref in refs), *xs)
+        for ref, final in zip(refs, results):
+            ref[...] = final
+        return results[len(refs) :]
+
+    return Replacement(loop.operands, node.outputs, in_place)

@@ -40,7 +40,7 @@ class _Images:
 
 def _images(node: Node, site: Site, x: Value) -> _Images:
     params = node.params
-    if not site.rewriter.native or x.dtype not in NATIVE_FLOATS or x.aval.weak_type:
+    if not site.rewriter.native or x.dtype not in NATIVE_FLOATS:
         raise Unknown(f"the kernels have no such pool of {x.dtype}")
     if {*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1}:
         raise Unknown("it is dilated")

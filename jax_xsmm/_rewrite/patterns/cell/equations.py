@@ -104,6 +104,8 @@ def _as_lstm(algebra: CellAlgebra, old: Sequence[Polynomial], new: Sequence[Poly
     def is_fixed(atom: object) -> bool:
         return isinstance(atom, View) and not algebra.loop.sources(atom.value)
 
+    if (len(new_c.terms), len(new_h.terms)) != (2, 1):  # So that there are few ways to try.
+        raise Unknown(_UNKNOWN)
     sigmoids = _applied(new_c, "sigmoid")
     for i, f, g, o in itertools.product(sigmoids, sigmoids, _applied(new_c, "tanh"), _applied(new_h, "sigmoid")):
         if new_c == c * f + Polynomial.of(i) * g and new_h == Polynomial.of(o) * Applied("tanh", new_c):
@@ -195,7 +197,7 @@ def match_cell(loop: Loop, carries: Sequence[Value], rewriter: Rewriter) -> Matc
     differing = {
         axis for carry in carries for axis, size in enumerate(carry.shape) if (size,) != shape[axis : axis + 1]
     }
-    if len(carries) > 2 or any(len(carry.shape) != len(shape) or carry.aval.weak_type for carry in carries):
+    if len(carries) > 2 or any(len(carry.shape) != len(shape) for carry in carries):
         raise Unknown("its state is not one array, or two of one rank")
     if any(carry.dtype not in NATIVE_FLOATS for carry in carries):
         raise Unknown(f"the kernels have no {carries[0].dtype} or {carries[-1].dtype} state")

@@ -28,7 +28,7 @@ def _needs_statistics_first(graph: Graph, statistics: Sequence[View], inputs: Se
     made = {view.value for view in statistics}
     last = graph.positions[graph.makers[result]]
     for node in graph.nodes[min((graph.positions[graph.makers[value]] for value in made), default=last) : last]:
-        if node.equation.effects:
+        if node.has_effects:
             return True
         made.update(node.outputs if made.intersection(node.inputs) else ())
     return not made.isdisjoint(inputs)

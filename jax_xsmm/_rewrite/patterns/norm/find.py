@@ -73,7 +73,7 @@ def _longest(root: Node, site: Site, algebra: Normalization) -> _Found | None:
     for node in site.graph.descendants(root.outputs[0], AFFINE, LONGEST // 4):
         y = node.outputs[0]
         result = reshaped(algebra.x, y, algebra.shape)
-        if result is None or y.dtype != algebra.dtype or y.aval.weak_type or is_taken(site, View.whole(y)):
+        if result is None or y.dtype != algebra.dtype or is_taken(site, View.whole(y)):
             continue
         # What another node reads would be computed twice.
         if found and not _is_only_for(site.graph, found.layer.result.value, y):

@@ -1,0 +1,1 @@
+"""JAX's own random bits, made faster."""

@@ -10,7 +10,8 @@ from benchmarks.contenders.pytorch import describe as describe
 from benchmarks.contenders.pytorch import own_kernel
 from benchmarks.inputs import Arrays, seeded_kernel
 from benchmarks.program import Program
-from benchmarks.programs.cnn_sizes import MEMBERS, MOBILE_BLOCKS, RESNETS, STEPS, seeded_batch
+from benchmarks.programs import images
+from benchmarks.programs.cnn_sizes import MEMBERS, MOBILE_BLOCKS, RESNETS, STEPS
 
 
 class Function(nn.Module):
@@ -105,7 +106,7 @@ def _seed(layer: nn.Module) -> None:
 
 def prepare(name: str, form: str) -> Program:
     model = (resnet(*RESNETS[name]) if name in RESNETS else MODELS[name]()).apply(_seed)
-    x, optimizer = torch.from_numpy(seeded_batch(name)).movedim(-1, 1), torch.optim.Adam(model.parameters(), fused=True)
+    x, optimizer = torch.from_numpy(images.batch(name)).movedim(-1, 1), torch.optim.Adam(model.parameters(), fused=True)
 
     def step() -> None:
         optimizer.zero_grad()

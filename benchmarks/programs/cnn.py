@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.inputs import seeded_kernel
-from benchmarks.programs.cnn_sizes import INPUTS, MEMBERS, MOBILE_BLOCKS, RESNETS, STEPS, seeded_batch
+from benchmarks.programs import images
+from benchmarks.programs.cnn_sizes import INPUTS, MEMBERS, MOBILE_BLOCKS, RESNETS, STEPS
 from benchmarks.programs.recurrent import KEY
 
 
@@ -87,7 +88,7 @@ def _program(name: str, model: nn.Module) -> Any:
         y, updated = model.apply({"params": params} | statistics, x, mutable=["batch_stats"])
         return jnp.mean((y - 1) ** 2), updated
 
-    x = jnp.asarray(seeded_batch(name))
+    x = jnp.asarray(images.batch(name))
     variables = dict(jax.jit(model.init)(KEY(), x))
     return loss, variables.pop("params"), (variables, x)
 

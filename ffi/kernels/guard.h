@@ -34,15 +34,21 @@ struct PixelMap {
 
   // Up to kLanes pixels. A whole vector of the map is written.
   [[gnu::always_inline]] void Measure(Index row, Index column, const float* pixels, int count, Index channels) {
-    Words maxima[kLanes] = {}, sums[kLanes] = {};
-    for (int i = 0; i < count; ++i) {
-      Ints most{};
-      Words sum{};
-      ForEachVector(channels, [&](Index channel, auto lanes) {
-        const Ints magnitudes = LoadMagnitudes(pixels + i * channels + channel, lanes);
-        most = Larger(most, magnitudes), sum += Words(magnitudes);
+    constexpr int kTogether = 4;
+    Words maxima[kLanes], sums[kLanes];
+#pragma GCC unroll 4
+    for (int first = 0; first < kLanes; first += kTogether) {
+      Ints most[kTogether] = {};
+      Words sum[kTogether] = {};
+      ForEachVector(first < count ? channels : 0, [&](Index channel, auto lanes) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kTogether; ++i) {
+          const Ints magnitudes = LoadMagnitudes(pixels + Min(first + i, count - 1) * channels + channel, lanes);
+          most[i] = Larger(most[i], magnitudes), sum[i] += Words(magnitudes);
+        }
       });
-      maxima[i] = Words(most), sums[i] = sum;
+#pragma GCC unroll 4
+      for (int i = 0; i < kTogether; ++i) maxima[first + i] = Words(most[i]), sums[first + i] = sum[i];
     }
     Transpose(maxima), Transpose(sums);
     for (int i = 1; i < kLanes; ++i) maxima[0] = Words(Larger(Ints(maxima[0]), Ints(maxima[i]))), sums[0] += sums[i];

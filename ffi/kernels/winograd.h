@@ -72,21 +72,33 @@ struct KernelGradientTransform {
   }
 };
 
-inline bool Has(const Square& square, int row, int column) {
-  return row >= square.first_row && row < square.end_row && column >= square.first_column && column < square.end_column;
+// One for each of six indices, whether it is in this range.
+inline unsigned Bits(Index first, Index end) {
+  const auto below = [](Index index) { return index <= 0 ? 0 : (1u << Min(index, 6)) - 1; };
+  return below(end) & ~below(first);
 }
 
+// Rows and columns that do not exist are tested apart, which costs far less than testing each pixel.
 template <class Transform, bool kWhole>
 [[gnu::noinline, gnu::flatten]] void TransformSquare(const Square from, const Square to, Index channels) {
   constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
+  const unsigned from_rows = Bits(from.first_row, from.end_row),
+                 from_columns = Bits(from.first_column, from.end_column);
+  const unsigned to_rows = Bits(to.first_row, to.end_row), to_columns = Bits(to.first_column, to.end_column);
+  const auto has = [](unsigned bits, int index) { return kWhole || bits >> index & 1; };
   ForEachVector(channels, [&](Index channel, auto lanes) {
     Vec half[kTo][kFrom], in[kFrom], out[kTo];
 #pragma GCC unroll 1
     for (int row = 0; row < kFrom; ++row) {
+      if (!has(from_rows, row)) {
+#pragma GCC unroll 6
+        for (int i = 0; i < kTo; ++i) half[i][row] = Vec{};
+        continue;
+      }
 #pragma GCC unroll 6
       for (int i = 0; i < kFrom; ++i) {
         const Index offset = row * from.row_stride + i * from.column_stride + channel;
-        in[i] = kWhole || Has(from, row, i) ? LoadFloats(from.array + (from.origin + offset), lanes) : Vec{};
+        in[i] = has(from_columns, i) ? LoadFloats(from.array + (from.origin + offset), lanes) : Vec{};
       }
       Transform::Apply(in, out);
 #pragma GCC unroll 6
@@ -94,10 +106,12 @@ template <class Transform, bool kWhole>
     }
 #pragma GCC unroll 1
     for (int column = 0; column < kTo; ++column) {
+      if (!has(to_columns, column)) continue;
       Transform::Apply(half[column], out);
 #pragma GCC unroll 6
       for (int i = 0; i < kTo; ++i) {
-        if (kWhole || Has(to, i, column))
+        // Of the results, only outputs can lie outside an image.
+        if (kTo != kTileSide || has(to_rows, i))
           Store(to.array + (to.origin + i * to.row_stride + column * to.column_stride + channel), out[i], lanes);
       }
     }
@@ -106,8 +120,10 @@ template <class Transform, bool kWhole>
 
 template <class Transform>
 void TransformOf(const Square& from, const Square& to, Index channels) {
-  const bool whole = Has(from, 0, 0) && Has(from, Transform::kFrom - 1, Transform::kFrom - 1) && Has(to, 0, 0) &&
-                     Has(to, Transform::kTo - 1, Transform::kTo - 1);
+  const auto is_whole = [](const Square& square, Index side) {
+    return square.first_row <= 0 && square.first_column <= 0 && Min(square.end_row, square.end_column) >= side;
+  };
+  const bool whole = is_whole(from, Transform::kFrom) && is_whole(to, Transform::kTo);
   (whole ? TransformSquare<Transform, true> : TransformSquare<Transform, false>)(from, to, channels);
 }
 

@@ -60,7 +60,7 @@ void ChooseBlocks(const ProductShape& shape, TileSize tile, Index l2_bytes, Plan
   const Index depth = std::max<Index>(shape.depth, 1);
   Index elements = l2_bytes * 7 / 16 / shape.right_element_bytes;
   Index deepest = std::min(l2_bytes / 2 / kLeastBlockColumns, kDeepestBytes) / shape.right_element_bytes;
-  plan.block_depth = EvenPiece(depth, deepest, kDepthStep);
+  plan.block_depth = shape.run ? shape.run : EvenPiece(depth, deepest, kDepthStep);
   elements = std::max(elements, plan.block_depth * kLeastBlockColumns);  // Only the deepest take a whole half.
   if (Streams(shape)) {
     if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.

@@ -28,6 +28,7 @@ struct ProductShape {
   RightSide right;
   bool right_runs_along_depth;
   Index right_element_bytes;  // As the kernel reads them.
+  Index run = 0;              // If given, the depth of a block.
 };
 
 struct Plan {

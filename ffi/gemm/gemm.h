@@ -24,6 +24,7 @@ struct Gemm {
   Start start = Start::kZero;
   FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
   std::span<const char> needed_next = {};      // Fetched into cache meanwhile.
+  Index run = 0;  // If given, the depth is summed this much at a time, and those sums are added up.
 };
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);

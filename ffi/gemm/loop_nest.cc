@@ -33,8 +33,9 @@ Ahead AheadOfCaller(const Gemm& gemm) {
 
 // A step of a small recurrent layer is over before a plan could be made for it.
 bool IsOneBlock(const Gemm& gemm, const Engine& engine) {
-  return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && gemm.out.origin.type == Type::kF32 &&
-         gemm.depth > 0 && gemm.depth * gemm.columns <= kOneBlock && IsReadableAsRows(gemm, engine, gemm.a, engine.a);
+  return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && (!gemm.run || gemm.run >= gemm.depth) &&
+         gemm.out.origin.type == Type::kF32 && gemm.depth > 0 && gemm.depth * gemm.columns <= kOneBlock &&
+         IsReadableAsRows(gemm, engine, gemm.a, engine.a);
 }
 
 // Some rows of a product, with its kernel and its plan.
@@ -50,7 +51,7 @@ class Product {
         right_(ChooseRightSide()),
         plan_(PlanProduct({rows, gemm.columns, gemm.depth, gemm.batch, right_,
                            engine_.IsInner() || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
-                           engine_.ReadsPlainB() ? 2 : kWordBytes / ElementsPerWord(engine_.b)},
+                           engine_.ReadsPlainB() ? 2 : kWordBytes / ElementsPerWord(engine_.b), gemm.run},
                           engine_.kernel.tile, threads, L2Bytes())),
         shares_a_(packs_a_ && gemm.columns > plan_.block_columns &&
                   gemm.batch * rows * RowBytes(engine_.a, gemm.depth) <= kMostSharedBytes),
@@ -83,7 +84,8 @@ class Product {
 
   Start StartAt(const Depth& depth) const {
     if (depth.entry == 0 && depth.begin == 0) return gemm_.start;
-    return gemm_.start == Start::kAdd || gemm_.depth * gemm_.batch > kLongSum ? Start::kAdd : Start::kResume;
+    return gemm_.start == Start::kAdd || gemm_.run || gemm_.depth * gemm_.batch > kLongSum ? Start::kAdd
+                                                                                           : Start::kResume;
   }
 
   void RunTask(Index task) const {

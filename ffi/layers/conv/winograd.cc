@@ -91,12 +91,15 @@ void TransformTiles(const Backend& backend, Team& team, const Sweep& sweep, cons
     });
     share.For(kPoints, [&](Index point) {
       Team alone;
-      for (Index input = 0; input < sweep.inputs; input += run) {
-        Multiply(backend, alone,
-                 {count, sweep.outputs, std::min(run, sweep.inputs - input), 1, Type::kF32,
-                  Operand::ByRows(x.AtPoint(point)).From(0, input), weights[point].From(0, input), y.AtPoint(point),
-                  input ? Start::kAdd : Start::kZero});
-      }
+      Multiply(backend, alone,
+               {.rows = count,
+                .columns = sweep.outputs,
+                .depth = sweep.inputs,
+                .compute = Type::kF32,
+                .a = Operand::ByRows(x.AtPoint(point)),
+                .b = weights[point],
+                .out = y.AtPoint(point),
+                .run = run});
     });
     constexpr Index kTogether = 8;  // Tiles whose outputs are still in the first cache when they are activated.
     share.For(CeilDiv(count, kTogether), [&](Index piece) {

@@ -79,14 +79,20 @@ class Model {
   void DenseStep(Index rows, Index inputs, Index outputs) {
     const Pointer y = Array(rows * outputs), bias = Array(outputs, Type::kF32);
     const Operand kernel = Operand::ByColumns({Array(inputs * outputs), outputs});
-    const Dense forward{rows, inputs, outputs, Type::kBf16, Activation::kRelu, Array(rows * inputs), kernel, {}};
+    const Dense forward{rows,
+                        inputs,
+                        outputs,
+                        Type::kBf16,
+                        Array(rows * inputs),
+                        kernel,
+                        {.bias = bias.as<float>(), .activation = Activation::kRelu}};
     Dense backward = forward;
-    backward.kept = y;
-    const DenseGradients gradients{Array(rows * outputs), Array(rows * inputs), Array(inputs * outputs),
-                                   Array(outputs, Type::kF32)};
+    backward.epilogue.kept = {y, outputs};
+    const DenseGradients gradients{
+        Array(rows * outputs), Array(rows * inputs), Array(inputs * outputs), {.dbias = Array(outputs, Type::kF32)}};
     std::printf("| dense %ld x %ld x %ld ", rows, inputs, outputs);
     Report(rows * inputs * outputs, [&] {
-      DenseForward(backend_, team_, forward, bias.as<float>(), y);
+      DenseForward(backend_, team_, forward, y);
       DenseBackward(backend_, team_, backward, gradients);
     });
   }

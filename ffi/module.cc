@@ -35,8 +35,8 @@ void UseIsa(const std::string& name) {
 // Each list is in the order of the codes.
 nb::list DescribeActivations() {
   nb::list activations;
-  for (const auto& [name, keeps_input] : DefaultBackend().activations) {
-    activations.append(nb::make_tuple(name ? nb::cast(name) : nb::none(), keeps_input));
+  for (const auto& [name, keeps_input, rectifies] : DefaultBackend().activations) {
+    activations.append(nb::make_tuple(name ? nb::cast(name) : nb::none(), keeps_input, rectifies));
   }
   return activations;
 }
@@ -46,7 +46,8 @@ nb::list DescribeCells() {
   for (const Cell& cell : DefaultBackend().cells) {
     nb::list phases;
     for (const Phase& phase : cell.phases) phases.append(nb::make_tuple(phase.first_gate, phase.gates));
-    cells.append(nb::make_tuple(cell.name, cell.gates, cell.slots, nb::tuple(phases), cell.has_c));
+    cells.append(nb::make_tuple(cell.name, cell.gates, cell.slots, nb::tuple(phases), cell.has_c,
+                                cell.has_recurrent_bias, cell.peepholes, cell.attends));
   }
   return cells;
 }

@@ -62,7 +62,19 @@ struct Matrix {
 
   [[gnu::always_inline]] explicit operator bool() const { return origin.data != nullptr; }
   [[gnu::always_inline]] Pointer Row(Index row) const { return origin + row * stride; }
-  [[gnu::always_inline]] Matrix From(Index row, Index column) const { return {Row(row) + column, stride}; }
+  [[gnu::always_inline]] Matrix From(Index row, Index column, Index step = 1) const {
+    return {Row(row) + column, stride * step};
+  }
 };
+
+enum class Cache { kSecond = 2, kFirst = 3 };
+
+// Fetches memory that will be needed soon. GCC drops a call that only fetches, unless it is inlined.
+template <Cache kInto = Cache::kSecond>
+[[gnu::always_inline]] inline void Fetch(const void* first, Index bytes = 1) {
+  for (Index done = 0; done < bytes; done += kLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(first) + done, 0, int(kInto));
+  }
+}
 
 }  // namespace jax_xsmm

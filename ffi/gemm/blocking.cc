@@ -7,12 +7,7 @@
 namespace jax_xsmm {
 namespace {
 
-// The left operand is read again for each block of the right, which must be this wide to pay for that.
-constexpr Index kLeastBlockColumns = 8 * kPanel;
-constexpr Index kEpilogueBytes = 48 << 10;  // Of the sums of such a block, which the epilogue should find in cache.
-constexpr Index kDeepestBytes = 4096;       // Of a block's depth, so that a tile's rows of the left operand stay in L1.
 constexpr Index kDepthStep = kPanel * kWordBytes;  // Whole vectors and tiles of words, even if the elements are bytes.
-constexpr double kWorkPerTask = 1e5;  // Multiply-adds that outweigh handing a task to a thread that is waiting for it.
 
 bool Streams(const ProductShape& shape) {
   return shape.rows <= kStreamingRows && shape.right != RightSide::kPanels && !shape.right_runs_along_depth;
@@ -22,11 +17,9 @@ bool Streams(const ProductShape& shape) {
 // each thread, since cores seldom run at one speed. The depth is never split between threads.
 void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& plan) {
   const double work = ProductWork(shape.rows, shape.columns, shape.depth * shape.batch);
-  const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, 8 * threads);
+  const Index most_tasks = std::clamp<double>(work / kWorkPerTask, 1, kMostTasksPerThread * threads);
   threads = std::min<Index>(threads, most_tasks);
-  // What fetching an element costs, in multiply-adds. The left operand is read again for every block of the right.
-  const double left_cost = 8, right_cost = shape.right == RightSide::kPacked ? 64 : 16;
-  const double straggling = 0.3;  // The share of a task by which the last thread is late.
+  const double right_cost = shape.right == RightSide::kPacked ? kRightPackCost : kRightReadCost;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](Index row_tasks, Index column_tasks) {
     const Index rows = CeilDiv(shape.rows, row_tasks),
@@ -34,9 +27,10 @@ void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& pl
     for (const Index columns :
          {narrowest, std::min(RoundUp(narrowest, tile.columns), RoundUp(shape.columns, kPanel))}) {
       const Index rounds = CeilDiv(CeilDiv(shape.rows, rows) * CeilDiv(shape.columns, columns), threads);
-      const double width = columns + (columns % tile.columns ? 8 : 0);  // A narrow tile is slower.
-      const double task = (rows + right_cost) * width + left_cost * rows * std::max(1.0, width / kLeastBlockColumns);
-      const double cost = (rounds + straggling) * task;
+      const double width = columns + (columns % tile.columns ? kNarrowTileColumns : 0);
+      const double task =
+          (rows + right_cost) * width + kLeftReadCost * rows * std::max(1.0, width / kLeastBlockColumns);
+      const double cost = (rounds + kStraggling) * task;
       if (cost < least) least = cost, plan.task_rows = rows, plan.task_columns = columns;
     }
   };
@@ -45,11 +39,9 @@ void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& pl
   for (Index tasks = threads; threads > 1 && tasks <= (Streams(shape) ? threads : most_tasks); tasks *= 2) {
     for (Index few = 1; few * few <= tasks; ++few) consider(few, tasks / few), consider(tasks / few, few);
   }
-  // Smaller tasks bound the buffer for sums that await conversion.
-  plan.task_rows = EvenPiece(plan.task_rows, 2048);
-  plan.task_columns = EvenPiece(plan.task_columns, (1 << 20) / plan.task_rows, tile.columns);
-  // A compressed kernel lies panel by panel.
-  if (Streams(shape) && shape.right == RightSide::kExpanded) plan.task_columns = 4 * kPanel;
+  plan.task_rows = EvenPiece(plan.task_rows, kMostTaskRows);
+  plan.task_columns = EvenPiece(plan.task_columns, kMostTaskSums / plan.task_rows, tile.columns);
+  if (Streams(shape) && shape.right == RightSide::kExpanded) plan.task_columns = kExpandedTaskColumns;
   plan.row_tasks = CeilDiv(shape.rows, plan.task_rows);
   plan.column_tasks = CeilDiv(shape.columns, plan.task_columns);
 }
@@ -58,20 +50,20 @@ void ChooseTasks(const ProductShape& shape, TileSize tile, int threads, Plan& pl
 // while wide enough, since each block in depth costs another pass over the sums.
 void ChooseBlocks(const ProductShape& shape, TileSize tile, Index l2_bytes, Plan& plan) {
   const Index depth = std::max<Index>(shape.depth, 1);
-  Index elements = l2_bytes * 7 / 16 / shape.right_element_bytes;
+  Index elements = l2_bytes * kBlockShareOfL2 / shape.right_element_bytes;
   Index deepest = std::min(l2_bytes / 2 / kLeastBlockColumns, kDeepestBytes) / shape.right_element_bytes;
   plan.block_depth = shape.run ? shape.run : EvenPiece(depth, deepest, kDepthStep);
   elements = std::max(elements, plan.block_depth * kLeastBlockColumns);  // Only the deepest take a whole half.
   if (Streams(shape)) {
-    if (shape.right != RightSide::kInPlace) elements = (24 << 10) / shape.right_element_bytes;  // Stays in L1.
-    deepest = std::max<Index>(elements / plan.task_columns / 16 * 16, 16);
-    if (shape.right == RightSide::kInPlace && plan.task_columns > kLeastBlockColumns) deepest = 32;
+    if (shape.right != RightSide::kInPlace) elements = kStreamBytes / shape.right_element_bytes;
+    deepest = std::max<Index>(elements / plan.task_columns / kPanel * kPanel, kPanel);
+    if (shape.right == RightSide::kInPlace && plan.task_columns > kLeastBlockColumns) deepest = kStreamsInPlace;
     plan.block_depth = std::min(depth, deepest);
   }
   plan.block_batch = std::clamp<Index>(deepest / depth, 1, std::max<Index>(shape.batch, 1));
   const Index widest =
       std::max(elements / (plan.block_depth * plan.block_batch) / tile.columns, Index{1}) * tile.columns;
-  plan.block_columns = EvenPiece(plan.task_columns, std::min<Index>(widest, 1024), tile.columns);
+  plan.block_columns = EvenPiece(plan.task_columns, std::min(widest, kMostBlockColumns), tile.columns);
   plan.block_rows = std::min(plan.task_rows, RoundUp(kEpilogueBytes / kWordBytes / kLeastBlockColumns, tile.rows));
 }
 

@@ -2,12 +2,10 @@
 // tile and the machine.
 #pragma once
 
+#include "gemm/tuning.h"
 #include "kernels/product.h"
 
 namespace jax_xsmm {
-
-// With this few rows a product is bound by memory, so the right operand is read in the order that it lies in.
-constexpr Index kStreamingRows = 12;
 
 // Beyond this depth, blocks are summed apart to limit rounding.
 constexpr Index kLongSum = 4096;
@@ -40,7 +38,7 @@ Plan PlanProduct(const ProductShape& shape, TileSize tile, int threads, Index l2
 
 // What a product costs, in multiply-adds, counting the reading of its operands.
 constexpr double ProductWork(double rows, double columns, double depth, bool weights_in_cache = false) {
-  return (rows + (weights_in_cache ? 4 : 16)) * (columns + 16) * (depth + 16);
+  return (rows + (weights_in_cache ? kCachedRightReadCost : kRightReadCost)) * (columns + kPanel) * (depth + kSumCost);
 }
 
 // A row length, in 4-byte elements, that is an odd number of cache lines: such rows do not compete for cache sets.

@@ -42,9 +42,7 @@ void CompressedKernel::Expand(Index panel, Index row, Index rows, uint16_t* to) 
   const uint16_t* masks = masks_ + panel * rows_ + row;
   const Index first = ValuesBefore(panel, row), end = ValuesBefore(panel, row + rows);
   // Several panels are read in turns, in pieces too short for the hardware to fetch ahead.
-  constexpr Index kPerLine = kLineBytes / sizeof(uint16_t);
-  for (Index i = 0; i < rows; i += kPerLine) __builtin_prefetch(masks + rows + i);
-  for (Index i = 0; i < end - first; i += kPerLine) __builtin_prefetch(values_ + end + i);
+  Fetch(masks + rows, rows * sizeof *masks), Fetch(values_ + end, (end - first) * sizeof *values_);
   if (end + 2 * kPanel <= count_) return backend_.expand(masks, rows, values_ + first, to);
   std::vector<uint16_t> padded(end - first + 2 * kPanel);
   std::copy(values_ + first, values_ + end, padded.begin());

@@ -20,10 +20,9 @@ DotKind ChooseKind(const Backend& backend, const Gemm& gemm) {
   if (thin && gemm.depth >= kLeastInnerDepth && !b.compressed) return bf16 ? DotKind::kInnerBf16 : DotKind::kInnerF32;
   if (gemm.rows <= kStreamingRows && b.data.type == Type::kBf16 && b.outer_stride == 1) return DotKind::kF32ByPlainBf16;
   if (multiplies_pairs) return DotKind::kBf16;
-  // Transposing a does not pay for few columns, as long as the lines that a strip of it touches stay in the first
-  // cache.
-  const bool stays = gemm.depth <= 256 && a.depth_stride > 1 && a.depth_stride % (8 * kPanel);
-  const bool by_columns = !bf16 && a.data.type == Type::kF32 && a.outer_stride == 1 && gemm.columns <= 8 * kPanel;
+  const bool stays = gemm.depth <= kMostUntransposedDepth && a.depth_stride > 1 && a.depth_stride % kCrowdingStride;
+  const bool by_columns =
+      !bf16 && a.data.type == Type::kF32 && a.outer_stride == 1 && gemm.columns <= kMostUntransposedColumns;
   return by_columns && stays ? DotKind::kF32ByColumns : DotKind::kF32;
 }
 

@@ -1,14 +1,14 @@
 #include "gemm/epilogue.h"
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 
 #include "base/scratch.h"
 #include "gemm/blocking.h"
 
 namespace jax_xsmm {
 namespace {
-
-constexpr Index kLeastWidth = 16 * kPanel;  // Of a piece of a row that is read at the speed of a whole one.
 
 // How many long rows these make, each of kPanel short ones that would leave lanes empty. None if there are gaps.
 Index LongRows(Index rows, Index columns, std::initializer_list<Matrix> matrices) {
@@ -17,40 +17,58 @@ Index LongRows(Index rows, Index columns, std::initializer_list<Matrix> matrices
   return short_rows && rows >= 2 * kPanel && std::all_of(matrices.begin(), matrices.end(), gapless) ? rows / kPanel : 0;
 }
 
-Matrix Joined(Matrix matrix) { return {matrix.origin, matrix.stride * kPanel}; }
+// An epilogue for long rows.
+class Joined {
+ public:
+  Joined(const Epilogue& epilogue, Index columns) : steps(epilogue.From(0, 0, kPanel)) {
+    for (auto [row, repeated] : {std::pair{&steps.scale, scales_}, std::pair{&steps.bias, biases_}}) {
+      for (Index i = 0; i < kPanel && *row; ++i) std::copy_n(*row, columns, repeated + i * columns);
+      if (*row) *row = repeated;
+    }
+  }
 
-void Activate(const Backend& backend, const ActivationStep& step, const SumBlock& block) {
-  if (step.activation == Activation::kNone && !step.bias && !step.kept) return;
-  const float* const bias = step.bias ? step.bias + block.column : nullptr;
-  const Matrix kept = step.kept.From(block.row, block.column);
-  const Index columns = block.columns, long_rows = LongRows(block.rows, columns, {block.sums, kept});
+  Epilogue steps;
+
+ private:
+  float scales_[kPanel * kShortRow], biases_[kPanel * kShortRow];
+};
+
+void BackThroughBlock(const Backend& backend, const Epilogue& steps, const EpilogueGradients& to, Index rows,
+                      Index columns) {
+  const Index long_rows =
+      LongRows(rows, columns, {to.dy, to.dsums, to.dresidual, to.dgate, steps.gate, steps.product, steps.kept});
   if (long_rows) {
-    float biases[kPanel * kShortRow];
-    for (Index i = 0; i < kPanel * columns && bias; ++i) biases[i] = i < columns ? bias[i] : biases[i - columns];
-    backend.activate(step.activation, Joined(block.sums), bias ? biases : nullptr, Joined(kept), long_rows,
-                     kPanel * columns);
+    double dscale[kPanel * kShortRow], dbias[kPanel * kShortRow];
+    std::fill_n(dscale, to.dscale ? kPanel * columns : 0, 0), std::fill_n(dbias, to.dbias ? kPanel * columns : 0, 0);
+    const auto joined = [](Matrix matrix) { return matrix.From(0, 0, kPanel); };
+    backend.epilogue_gradient(Joined(steps, columns).steps,
+                              {joined(to.dy), joined(to.dsums), joined(to.dresidual), joined(to.dgate),
+                               to.dscale ? dscale : nullptr, to.dbias ? dbias : nullptr},
+                              long_rows, kPanel * columns);
+    for (const auto& [total, sums] : {std::pair{to.dscale, dscale}, std::pair{to.dbias, dbias}}) {
+      for (Index row = 0; row < kPanel && total; ++row) {
+        for (Index column = 0; column < columns; ++column) total[column] += sums[row * columns + column];
+      }
+    }
   }
   const Index done = long_rows * kPanel;
-  backend.activate(step.activation, block.sums.From(done, 0), bias, kept.From(done, 0), block.rows - done, columns);
-}
-
-void BackThroughBlock(const Backend& backend, Activation activation, Matrix dy, Matrix kept, Matrix dz, double* dbias,
-                      Index rows, Index columns) {
-  if (const Index long_rows = LongRows(rows, columns, {dy, kept, dz})) {
-    double sums[kPanel * kShortRow];
-    std::fill_n(sums, kPanel * columns, 0);
-    backend.activation_gradient(activation, Joined(dy), Joined(kept), Joined(dz), dbias ? sums : nullptr, long_rows,
-                                kPanel * columns);
-    for (Index row = 0; row < kPanel && dbias; ++row) {
-      for (Index column = 0; column < columns; ++column) dbias[column] += sums[row * columns + column];
-    }
-    const Index done = long_rows * kPanel;
-    dy = dy.From(done, 0), kept = kept.From(done, 0), dz = dz.From(done, 0), rows -= done;
-  }
-  backend.activation_gradient(activation, dy, kept, dz, dbias, rows, columns);
+  backend.epilogue_gradient(steps.From(done, 0), to.From(done, 0), rows - done, columns);
 }
 
 }  // namespace
+
+void ApplyEpilogue(const Backend& backend, const Epilogue& epilogue, const SumBlock& block) {
+  if (epilogue.IsEmpty()) return;
+  const Epilogue steps = epilogue.From(block.row, block.column);
+  const Index long_rows =
+      LongRows(block.rows, block.columns, {block.sums, steps.residual, steps.gate, steps.product, steps.kept});
+  if (long_rows) {
+    backend.epilogue(Joined(steps, block.columns).steps, block.sums.From(0, 0, kPanel), long_rows,
+                     kPanel * block.columns);
+  }
+  const Index done = long_rows * kPanel;
+  backend.epilogue(steps.From(done, 0), block.sums.From(done, 0), block.rows - done, block.columns);
+}
 
 void ApplyEpilogue(const Backend& backend, std::span<const EpilogueStep> steps, SumBlock& block) {
   if (!steps.empty() && block.sums.origin.type == Type::kS32) {
@@ -64,30 +82,38 @@ void ApplyEpilogue(const Backend& backend, std::span<const EpilogueStep> steps, 
                       binary->operand.From(block.row, block.column * binary->column_stride), binary->column_stride,
                       block.rows, block.columns);
     } else {
-      Activate(backend, std::get<ActivationStep>(step), block);
+      ApplyEpilogue(backend, std::get<Epilogue>(step), block);
     }
   }
 }
 
-void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         double* dbias, Index rows, Index columns) {
-  // Threads take wide pieces of the columns, so that each owns its sums, and where those are too few, rows.
+void BackThroughEpilogue(const Backend& backend, Team& team, const Epilogue& epilogue,
+                         const EpilogueGradients& gradients, Index rows, Index columns) {
+  if (gradients.IsEmpty()) return;
+  // Threads take wide pieces of the columns, so that each owns its sums, and where those are too few, bands of rows.
   const Index width = std::max(RoundUp(CeilDiv(columns, team.size()), kPanel), kLeastWidth),
               across = CeilDiv(columns, width);
-  const Index down = std::clamp<Index>(rows / 16, 1, team.size() / std::max<Index>(across, 1)),
+  const Index down = std::clamp<Index>(rows / kLeastBand, 1, team.size() / std::max<Index>(across, 1)),
               height = CeilDiv(rows, down);
   const Index stride = RoundUp(columns, kPanel);
-  const Scratch lower(dbias ? (down - 1) * stride * sizeof(double) : 0, Type::kU8);
+  const Scratch buffer(2 * (down - 1) * stride * sizeof(double), Type::kU8);
+  // The sums of the bands after the first.
+  const auto lower = [&](Index band, int which) { return buffer.as<double>() + (2 * (band - 1) + which) * stride; };
   team.For(across * down, [&](Index piece) {
     const Index band = piece / across, row = std::min(rows, band * height), column = piece % across * width;
     const Index count = std::min(width, columns - column);
-    double* const sums = !dbias ? nullptr : (band ? lower.as<double>() + (band - 1) * stride : dbias) + column;
-    if (sums && band) std::fill_n(sums, RoundUp(count, kPanel), 0);
-    BackThroughBlock(backend, activation, dy.From(row, column), kept.From(row, column), dz.From(row, column), sums,
-                     std::min(height, rows - row), count);
+    EpilogueGradients own = gradients.From(row, column);
+    for (int which = 0; double** sums : {&own.dscale, &own.dbias}) {
+      if (band && *sums) std::fill_n(*sums = lower(band, which) + column, RoundUp(count, kPanel), 0);
+      ++which;
+    }
+    BackThroughBlock(backend, epilogue.From(row, column), own, std::min(height, rows - row), count);
   });
-  for (Index band = 1; band < down && dbias; ++band) {
-    for (Index i = 0; i < columns; ++i) dbias[i] += lower.as<double>()[(band - 1) * stride + i];
+  for (int which = 0; double* total : {gradients.dscale, gradients.dbias}) {
+    for (Index band = 1; band < down && total; ++band) {
+      std::transform(total, total + columns, lower(band, which), total, std::plus());
+    }
+    ++which;
   }
 }
 

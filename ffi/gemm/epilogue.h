@@ -8,13 +8,6 @@
 
 namespace jax_xsmm {
 
-// values = activation(values + bias). `kept` receives what the derivative is a function of. Either may be absent.
-struct ActivationStep {
-  Activation activation;
-  const float* bias = nullptr;
-  Matrix kept = {};
-};
-
 // values = op(values, factor * operand), with a float32 operand whose strides are 0 where it is broadcast.
 struct BinaryStep {
   BinaryOp op;
@@ -23,13 +16,15 @@ struct BinaryStep {
   float factor = 1;
 };
 
-using EpilogueStep = std::variant<ActivationStep, BinaryStep>;
+using EpilogueStep = std::variant<Epilogue, BinaryStep>;
+
+// The arrays are those of the whole product, of which the block is a part.
+void ApplyEpilogue(const Backend& backend, const Epilogue& epilogue, const SumBlock& block);
 
 // Takes the steps in order. If there are any, integer sums become float32 first.
 void ApplyEpilogue(const Backend& backend, std::span<const EpilogueStep> steps, SumBlock& block);
 
-// dz = dy * derivative(kept), and dbias += its column sums. Either may be absent.
-void BackThroughEpilogue(const Backend& backend, Team& team, Activation activation, Matrix dy, Matrix kept, Matrix dz,
-                         double* dbias, Index rows, Index columns);
+void BackThroughEpilogue(const Backend& backend, Team& team, const Epilogue& epilogue,
+                         const EpilogueGradients& gradients, Index rows, Index columns);
 
 }  // namespace jax_xsmm

@@ -15,8 +15,9 @@ namespace {
 bool PrefersTranspose(const Gemm& gemm) {
   if (gemm.compute == Type::kS32 || gemm.b.in_panels || gemm.b.compressed) return false;
   if (gemm.start == Start::kResume || gemm.rows <= std::max(gemm.columns, kNarrow)) return false;
-  if (gemm.a.depth_stride != 1) return gemm.columns <= kStreamingRows && gemm.depth >= 8 * gemm.columns;
-  return gemm.columns <= kNarrow && gemm.depth < kLeastInnerDepth && gemm.rows >= 4 * kPanel;
+  if (gemm.a.depth_stride != 1)
+    return gemm.columns <= kStreamingRows && gemm.depth >= kLeastTurnedDepthPerColumn * gemm.columns;
+  return gemm.columns <= kNarrow && gemm.depth < kLeastInnerDepth && gemm.rows >= kLeastTurnedRows;
 }
 
 void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm, Index first, Index rows) {
@@ -54,7 +55,7 @@ void Multiply(const Backend& backend, Team& team, const Gemm& gemm) {
   if (gemm.rows == 0 || gemm.columns == 0) return;
   if (!PrefersTranspose(gemm)) return RunLoopNest(backend, team, gemm);
   // Short sums are turned around in pieces that stay in cache.
-  const Index piece = gemm.a.depth_stride == 1 ? EvenPiece(gemm.rows, 4096 / gemm.columns, kPanel) : gemm.rows;
+  const Index piece = gemm.a.depth_stride == 1 ? EvenPiece(gemm.rows, kTurnedPiece / gemm.columns, kPanel) : gemm.rows;
   team.Split(CeilDiv(gemm.rows, piece), [&](Index index, Team& share) {
     MultiplyTransposed(backend, share, gemm, index * piece, std::min(piece, gemm.rows - index * piece));
   });

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "gemm/tuning.h"
+
 namespace jax_xsmm {
 
 GradientSum::GradientSum(Pointer out, Index rows, Index columns, Index parts, bool single_pass)
@@ -34,9 +36,8 @@ void GradientSum::AddRounds(const Backend& backend, Index part, Index rounds,
 
 void GradientSum::Finish(const Backend& backend, Team& team) const {
   if (!out_ || (first_is_out_ && parts_ == 1)) return;
-  constexpr Index kPiece = 8192;
-  team.For(CeilDiv(size_, kPiece), [&](Index piece) {
-    const Index first = piece * kPiece, count = std::min(kPiece, size_ - first);
+  team.For(CeilDiv(size_, kSummedPiece), [&](Index piece) {
+    const Index first = piece * kSummedPiece, count = std::min(kSummedPiece, size_ - first);
     const Matrix total = Part(0).From(0, first);
     for (Index part = 1; part < parts_; ++part) {
       backend.combine(BinaryOp::kAdd, total, 1, Part(part).From(0, first), 1, 1, count);

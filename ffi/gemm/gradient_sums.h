@@ -58,4 +58,28 @@ class BiasSum {
   const Scratch sums_;
 };
 
+// The gradients of an epilogue's operands, each only if it is wanted.
+struct OperandGradients {
+  Pointer dscale = {}, dbias = {}, dresidual = {}, dgate = {};
+};
+
+// Where the parts of a batch write them.
+class EpilogueSums {
+ public:
+  EpilogueSums(const OperandGradients& out, Index columns, Index parts)
+      : out_(out), columns_(columns), dscale_(out.dscale, columns, parts), dbias_(out.dbias, columns, parts) {}
+
+  // For a part's rows from this one on. `dy` is the whole array, and `dsums` starts at that row.
+  EpilogueGradients Part(Index part, Index row, Pointer dy, Matrix dsums) const {
+    const auto rows = [&](Pointer array) { return Matrix{array, columns_}.From(row, 0); };
+    return {rows(dy), dsums, rows(out_.dresidual), rows(out_.dgate), dscale_.Part(part), dbias_.Part(part)};
+  }
+  void Finish() const { dscale_.Finish(), dbias_.Finish(); }
+
+ private:
+  const OperandGradients out_;
+  const Index columns_;
+  const BiasSum dscale_, dbias_;
+};
+
 }  // namespace jax_xsmm

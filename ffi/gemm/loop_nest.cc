@@ -11,11 +11,6 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on several threads.
-constexpr Index kMostSharedBytes = 64 << 20;
-constexpr Index kLeastSlabRows = 96;  // Each slab packs b again.
-constexpr Index kOneBlock = 1 << 15;  // Elements of b that stay in any core's cache.
-
 // Whether the elements are words of this format as they lie in memory.
 bool HasFormat(Type type, Format format) {
   return type == Type::kF32 ? format == Format::kF32
@@ -162,7 +157,7 @@ class Product {
     if (b.data.type != Type::kF32 || engine_.b != Format::kF32 || b.outer_stride != 1) return RightSide::kPacked;
     // Packing pays when enough rows share it, unless the matrix's rows are short, aligned and spread over the cache.
     const Index lines = b.depth_stride / kPanel;
-    const bool compact = b.depth_stride % kPanel == 0 && lines <= (lines % 2 ? 48 : 8);
+    const bool compact = b.depth_stride % kPanel == 0 && lines <= (lines % 2 ? kMostOddLines : kMostEvenLines);
     return gemm_.rows <= kStreamingRows || compact ? RightSide::kInPlace : RightSide::kPacked;
   }
 
@@ -187,7 +182,7 @@ class Product {
   void PackAllOfA(Team& team) const {
     // Pieces that are long the way that the source runs.
     const bool along = gemm_.a.depth_stride == 1;
-    const Index height = along ? 32 : 1024, deep = along ? 4096 : 32;
+    const Index height = along ? kPackedAcross : kPackedAlongRows, deep = along ? kPackedAlongDepth : kPackedAcross;
     const Index across = CeilDiv(gemm_.depth, deep), down = CeilDiv(rows_, height);
     const auto pack = [&](Index piece) {
       const Index begin = piece % across * deep, row = piece / across % down * height, entry = piece / across / down;
@@ -301,9 +296,8 @@ void MultiplyBlock(const Backend& backend, const Gemm& gemm) {
 void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {
   const Engine engine = ChooseEngine(backend, gemm);
   if (team.size() == 1 && IsOneBlock(gemm, engine)) return MultiplyBlock(backend, gemm);
-  // Slabs of rows bound the memory that a takes when it is packed.
-  const Index slab =
-      EvenPiece(gemm.rows, std::max<Index>((8 << 20) / (gemm.batch * (gemm.depth + 32) + 1), kLeastSlabRows));
+  const Index slab = EvenPiece(
+      gemm.rows, std::max<Index>(kSlabElements / (gemm.batch * (gemm.depth + 2 * kPanel) + 1), kLeastSlabRows));
   for (Index row = 0; row < gemm.rows; row += slab) {
     Product(backend, gemm, engine, row, std::min(slab, gemm.rows - row), team.size()).Run(team);
   }

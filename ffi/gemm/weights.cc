@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "gemm/tuning.h"
+
 namespace jax_xsmm {
 
 Weights::Weights(const Backend& backend, Team& team, const Operand& source, Shape shape, std::optional<Format> format)
@@ -16,21 +18,19 @@ Weights::Weights(const Backend& backend, Team& team, const Operand& source, Shap
 
 Format Weights::FormatFor(const Backend& backend, Type compute, Index rows) {
   if (compute == Type::kF32) return Format::kF32;
-  // Few rows wait for the weights to arrive, and can widen them meanwhile.
-  return backend.Find(DotKind::kBf16) || rows <= 4 ? Format::kBf16Pairs : Format::kRoundedF32;
+  return backend.Find(DotKind::kBf16) || rows <= kWideningRows ? Format::kBf16Pairs : Format::kRoundedF32;
 }
 
 void Weights::PackPanels(const Backend& backend, Team& team, Shape shape, Format format) {
-  constexpr Index kColumns = 16 * kPanel;
-  const Index per_word = ElementsPerWord(format), pieces = CeilDiv(shape.units, kColumns);
+  const Index per_word = ElementsPerWord(format), pieces = CeilDiv(shape.units, kPackedColumns);
   const Index panel_stride = (CeilDiv(shape.depth, per_word) | 1) * kPanel * per_word;
   panels_.emplace(shape.gates * CeilDiv(shape.units, kPanel) * panel_stride, per_word == 1 ? Type::kF32 : Type::kBf16);
   const Operand source = operand_;
   operand_ = Operand::Panels(panels_->pointer(), panel_stride);
   team.For(shape.gates * pieces, [&](Index task) {
-    const Index gate = task / pieces, unit = task % pieces * kColumns;
-    backend.pack({source.From(gate * shape.units + unit, 0).data, std::min(kColumns, shape.units - unit), shape.depth,
-                  source.outer_stride, source.depth_stride, format, true, From(gate, unit).data.as<char>(),
+    const Index gate = task / pieces, unit = task % pieces * kPackedColumns;
+    backend.pack({source.From(gate * shape.units + unit, 0).data, std::min(kPackedColumns, shape.units - unit),
+                  shape.depth, source.outer_stride, source.depth_stride, format, true, From(gate, unit).data.as<char>(),
                   panel_stride * kWordBytes / per_word});
   });
 }

@@ -66,7 +66,7 @@ struct HyperbolicTangent {
 // z * sigmoid(g(z)). Clamping z, where the sigmoid has long saturated, gives the limits at infinity.
 template <class Gate>
 struct SelfGated {
-  static constexpr ActivationTraits kTraits = {Gate::kName, true};
+  static constexpr ActivationTraits kTraits = {Gate::kName, true, true};
   static Vec Value(Vec z) { return AtLeast(z, Splat(-100)) * Sigmoid(Gate::Value(z)); }
   static Vec Backward(Vec dy, Vec z) {
     z = Clamp(z, 100);

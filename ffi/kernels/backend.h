@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cell.h"
+#include "kernels/epilogue_steps.h"
 #include "kernels/product.h"
 #include "kernels/row.h"
 #include "kernels/window.h"
@@ -35,8 +36,9 @@ struct Draw {
 };
 
 struct ActivationTraits {
-  const char* name;  // In jax.nn.
-  bool keeps_input;  // Whether the derivative is a function of the input, rather than of the value.
+  const char* name;        // In jax.nn.
+  bool keeps_input;        // Whether the derivative is a function of the input, rather than of the value.
+  bool rectifies = false;  // Whether it tends to ReLU, though JAX's formula for it may overflow there.
 };
 
 // The kernels that are written once over a vector type.
@@ -52,10 +54,9 @@ struct VectorKernels {
 
   // Between float32, bfloat16 and int32, and to int8 and uint8. Integers round half to even and saturate.
   void (*convert)(Matrix from, Matrix to, Index rows, Index columns);
-  // values = activation(values + bias). `kept` receives what the derivative is a function of.
-  void (*activate)(Activation, Matrix values, const float* bias, Matrix kept, Index rows, Index columns);
-  // dz = dy * derivative(kept), and sums += its column sums. Either may be absent; sums is padded to whole panels.
-  void (*activation_gradient)(Activation, Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows, Index columns);
+  // In place, on float32 sums.
+  void (*epilogue)(const Epilogue&, Matrix sums, Index rows, Index columns);
+  void (*epilogue_gradient)(const Epilogue&, const EpilogueGradients&, Index rows, Index columns);
   // values = op(values, factor * operand), where a stride of 0 repeats the operand.
   void (*combine)(BinaryOp, Matrix values, float factor, Matrix operand, Index column_stride, Index rows,
                   Index columns);

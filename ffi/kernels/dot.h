@@ -75,7 +75,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
 
   for (int r = 0; r < kRows && dot.rounded; ++r) {
     const uint16_t* const own = dot.rounded.origin.as<uint16_t>() + (row + r) * dot.rounded.stride + column;
-    for (int i = 0; i < kVectors * kLanes; i += 2 * kPanel) __builtin_prefetch(own + i, 0, 2);
+    Fetch(own, kVectors * kLanes * sizeof *own);
   }
 
   Sums sums[kRows][kVectors];
@@ -84,7 +84,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       const char* own = c + r * c_row + v * sizeof(Sums);
-      if (v * kLanes % kPanel == 0) __builtin_prefetch(own);
+      if (v * kLanes % kPanel == 0) Fetch<Cache::kFirst>(own);
       sums[r][v] = dot.start == Start::kResume ? Sums(load(AsWords(own), v)) : Sums{};
     }
   }
@@ -125,7 +125,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
       // rows in turn.
       const Index to_next = (kRows + (column ? kRows - 4 : 0)) * a_row;
       while (a != end) {
-        if (!Product::kAlongRows) __builtin_prefetch(a + to_next + uintptr_t(a) / 16 % 4 * a_row, 0, 2);
+        if (!Product::kAlongRows) Fetch(a + to_next + uintptr_t(a) / 16 % 4 * a_row);
         multiply_word(), multiply_word(), multiply_word(), multiply_word();
       }
     } else if constexpr (kUsual && !Product::kAlongRows &&
@@ -147,7 +147,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
         multiply_lane(Count<0>{}), multiply_lane(Count<1>{}), multiply_lane(Count<2>{}), multiply_lane(Count<3>{});
       }
     }
-    while (a != a_end) __builtin_prefetch(b + 8 * b_word, 0, 2), multiply_word();
+    while (a != a_end) Fetch(b + 8 * b_word), multiply_word();
   } while (++entry < dot.batch);
 
   const bool add = dot.start == Start::kAdd;

@@ -24,7 +24,7 @@ inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
     const From* const source = from.origin.as<From>() + row * from.stride;
     To* const target = to.origin.as<To>() + row * to.stride;
     ForEachVector(columns, [&](Index i, auto lanes) {
-      __builtin_prefetch(halves.origin.as<uint16_t>() + row * halves.stride + ahead + i, 0, 2);
+      Fetch(halves.origin.as<uint16_t>() + row * halves.stride + ahead + i);
       StoreFloats(target + i, LoadFloats(source + i, lanes), lanes);
     });
   }
@@ -64,65 +64,103 @@ inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
   }
 }
 
-[[gnu::flatten]] inline void Activate(Activation activation, Matrix values, const float* bias, Matrix kept, Index rows,
-                                      Index columns) {
-  WithActivation(activation, [&](auto function) {
-    for (Index row = 0; row < rows; ++row) {
-      float *const own = values.Row(row).as<float>(), *const keep = kept.Row(row).as<float>();
-      ForEachVector(columns, [&](Index i, auto lanes) {
-        Vec z = LoadFloats(own + i, lanes);
-        if (bias) z += LoadFloats(bias + i, lanes);
-        const Vec y = function.Value(z);
-        Store(own + i, y, lanes);
-        if (keep) Store(keep + i, function.kTraits.keeps_input ? z : y, lanes);
-      });
-    }
-  });
+template <class Lanes>
+inline Vec LoadAt(Matrix floats, Index row, Index column, Lanes lanes) {
+  return LoadFloats(floats.origin, row * floats.stride + column, lanes);
+}
+template <class Lanes>
+inline void StoreAt(Matrix floats, Index row, Index column, Vec x, Lanes lanes) {
+  if (floats) StoreFloats(floats.origin, row * floats.stride + column, x, lanes);
+}
+inline void FetchAt(Matrix floats, Index row, Index column) {
+  const Index bytes = (row * floats.stride + column) * (floats.origin.type == Type::kF32 ? 4 : 2);
+  if (floats) Fetch(floats.origin.as<char>() + bytes);
 }
 
-inline void Fetch(Matrix floats, Index row, Index column) {
-  const Index bytes = (row * floats.stride + column) * (floats.origin.type == Type::kF32 ? 4 : 2);
-  if (floats) __builtin_prefetch(floats.origin.as<char>() + bytes, 0, 2);
-}
+// Rows of a block lie too far apart for a core's own prefetcher. This many hold about 4 KiB.
+constexpr Index RowsAhead(Index columns) { return 1024 / (columns + 1) + 1; }
 
 template <class Function>
-[[gnu::always_inline]] inline void GradientOfRows(Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows,
-                                                  Index columns) {
-  constexpr Index kRowsAtOnce = 4;
-  // Rows are taken out of order, which a core's own prefetcher does not follow.
-  const Index ahead = RoundUp(1024 / (columns + 1) + 1, kRowsAtOnce);
-  for (Index first = 0; first < rows; first += kRowsAtOnce) {
-    const Index end = Min(rows, first + kRowsAtOnce);
+[[gnu::always_inline]] inline void EpilogueOfRows(const Epilogue steps, Matrix sums, Index rows, Index columns) {
+  const Index ahead = RowsAhead(columns);
+  for (Index row = 0; row < rows; ++row) {
+    float *const own = sums.Row(row).as<float>(), *const product = steps.product.Row(row).as<float>(),
+                 *const kept = steps.kept.Row(row).as<float>();
     ForEachVector(columns, [&](Index i, auto lanes) {
-      Vec sum{};
-      for (Index row = first; row < end; ++row) {
-        if (i % kPanel == 0 && row + ahead < rows) {
-          Fetch(dy, row + ahead, i), Fetch(kept, row + ahead, i), Fetch(dz, row + ahead, i);
-        }
-        Vec gradient = LoadFloats(dy.origin, row * dy.stride + i, lanes);
-        if (kept) gradient = Function::Backward(gradient, LoadFloats(kept.origin, row * kept.stride + i, lanes));
-        if (dz) StoreFloats(dz.origin, row * dz.stride + i, gradient, lanes);
-        sum += gradient;
-      }
-      if (sums) Wide::Of(sum).AddTo(sums + i, lanes);
+      Vec z = LoadFloats(own + i, lanes);
+      if (product) Store(product + i, z, lanes);
+      if (steps.scale) z *= LoadFloats(steps.scale + i, lanes);
+      if (steps.bias) z += LoadFloats(steps.bias + i, lanes);
+      if (steps.residual) FetchAt(steps.residual, row + ahead, i), z += LoadAt(steps.residual, row, i, lanes);
+      Vec y = Function::Value(z);
+      if (kept) Store(kept + i, Function::kTraits.keeps_input ? z : y, lanes);
+      if (steps.gate) FetchAt(steps.gate, row + ahead, i), y *= LoadAt(steps.gate, row, i, lanes);
+      Store(own + i, y, lanes);
     });
   }
 }
 
-inline void ActivationGradient(Activation activation, Matrix dy, Matrix kept, Matrix dz, double* sums, Index rows,
-                               Index columns) {
-  WithActivation(activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
-    const Matrix a = dy, b = kept, c = dz;
-    const auto all = [&](Type type) {
-      return b && c && a.origin.type == type && b.origin.type == type && c.origin.type == type;
-    };
-    // These are so cheap that the branches on types would dominate. Each of the tests compiles a copy without them.
-    if (__is_same(Function, Identity) && !b && !c && a.origin.type == Type::kF32) {
-      return GradientOfRows<Function>(a, {}, {}, sums, rows, columns);
+// These two are so cheap that branches would dominate, so they get copies of their loops without some of those.
+template <class Function>
+constexpr bool kIsCheap = __is_same(Function, Identity) || __is_same(Function, Relu);
+
+inline void RunEpilogue(const Epilogue& steps, Matrix sums, Index rows, Index columns) {
+  WithActivation(steps.activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
+    if (kIsCheap<Function> && steps.IsPlain()) {
+      return EpilogueOfRows<Function>({.bias = steps.bias, .kept = steps.kept}, sums, rows, columns);
     }
-    if (__is_same(Function, Relu) && all(Type::kF32)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
-    if (__is_same(Function, Relu) && all(Type::kBf16)) return GradientOfRows<Function>(a, b, c, sums, rows, columns);
-    GradientOfRows<Function>(a, b, c, sums, rows, columns);
+    EpilogueOfRows<Function>(steps, sums, rows, columns);
+  });
+}
+
+template <class Function>
+[[gnu::always_inline]] inline void GradientOfRows(const Epilogue steps, const EpilogueGradients to, Index rows,
+                                                  Index columns) {
+  constexpr Index kRowsAtOnce = 4;
+  const Index ahead = RoundUp(RowsAhead(columns), kRowsAtOnce);
+  for (Index first = 0; first < rows; first += kRowsAtOnce) {
+    const Index end = Min(rows, first + kRowsAtOnce);
+    ForEachVector(columns, [&](Index i, auto lanes) {
+      Vec dbias{}, dscale{};
+      for (Index row = first; row < end; ++row) {
+        if (const Index next = row + ahead; i % kPanel == 0 && next < rows) {
+          FetchAt(to.dy, next, i), FetchAt(steps.kept, next, i), FetchAt(to.dsums, next, i);
+          FetchAt(steps.gate, next, i), FetchAt(to.dgate, next, i), FetchAt(steps.product, next, i);
+        }
+        const Vec kept = steps.kept ? LoadAt(steps.kept, row, i, lanes) : Vec{};
+        Vec gradient = LoadAt(to.dy, row, i, lanes);
+        if (to.dgate) {
+          StoreAt(to.dgate, row, i, gradient * (Function::kTraits.keeps_input ? Function::Value(kept) : kept), lanes);
+        }
+        if (steps.gate) gradient *= LoadAt(steps.gate, row, i, lanes);
+        gradient = Function::Backward(gradient, kept);
+        StoreAt(to.dresidual, row, i, gradient, lanes);
+        dbias += gradient;
+        if (to.dscale) dscale = Fma(gradient, LoadAt(steps.product, row, i, lanes), dscale);
+        StoreAt(to.dsums, row, i, steps.scale ? gradient * LoadFloats(steps.scale + i, lanes) : gradient, lanes);
+      }
+      if (to.dbias) Wide::Of(dbias).AddTo(to.dbias + i, lanes);
+      if (to.dscale) Wide::Of(dscale).AddTo(to.dscale + i, lanes);
+    });
+  }
+}
+
+inline void EpilogueGradient(const Epilogue& steps, const EpilogueGradients& to, Index rows, Index columns) {
+  WithActivation(steps.activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
+    const Matrix dy = to.dy, kept = steps.kept, dsums = to.dsums;
+    const auto all = [&](Type type) {
+      return kept && dsums && dy.origin.type == type && kept.origin.type == type && dsums.origin.type == type;
+    };
+    const auto plainly = [&](Matrix kept, Matrix dsums) {
+      GradientOfRows<Function>({.kept = kept}, {.dy = dy, .dsums = dsums, .dbias = to.dbias}, rows, columns);
+    };
+    if (kIsCheap<Function> && steps.IsPlain() && !to.dresidual) {
+      if (__is_same(Function, Identity) && !dsums && dy.origin.type == Type::kF32) return plainly({}, {});
+      if (__is_same(Function, Relu) && all(Type::kF32)) return plainly(kept, dsums);
+      if (__is_same(Function, Relu) && all(Type::kBf16)) return plainly(kept, dsums);
+      return plainly(kept, dsums);
+    }
+    GradientOfRows<Function>(steps, to, rows, columns);
   });
 }
 

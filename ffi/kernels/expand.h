@@ -7,7 +7,7 @@ namespace jax_xsmm {
 namespace {
 
 Index CountBits(const uint16_t* masks, Index rows) {
-  for (Index ahead = 0; ahead < rows; ahead += 32) __builtin_prefetch(masks + ahead + 1024);
+  Fetch(masks + 1024, rows * sizeof *masks);
   Index count = 0, row = 0;
 #pragma GCC unroll 4
   for (; row + 4 <= rows; row += 4) count += __builtin_popcountll(Load<uint64_t>(masks + row));

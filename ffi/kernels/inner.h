@@ -27,7 +27,7 @@ template <class Product, int kCount>
       const Words shared = Load<Words>(AsWords(single) + word, lanes);
       if (one == 0 && word % kPanel == 0) {  // A core's own prefetcher does not follow so many short streams.
 #pragma GCC unroll 8
-        for (int i = 0; i < kCount; ++i) __builtin_prefetch(AsWords(rows + ahead + i * many.stride) + word, 0, 2);
+        for (int i = 0; i < kCount; ++i) Fetch(AsWords(rows + ahead + i * many.stride) + word);
       }
 #pragma GCC unroll 8
       for (int i = 0; i < kCount; ++i) {

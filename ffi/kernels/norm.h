@@ -51,11 +51,11 @@ struct Elements {
   Index ahead;
 
   Vec Read(Pointer array, Index element) const {
-    __builtin_prefetch(array.as<Element>() + element + ahead, 0, 2);
+    Fetch(array.as<Element>() + element + ahead);
     return LoadFloats(array.as<Element>() + element, lanes);
   }
   void Write(Pointer array, Index element, Vec value) const {
-    __builtin_prefetch(array.as<Element>() + element + ahead, 0, 2);
+    Fetch(array.as<Element>() + element + ahead);
     StoreFloats(array.as<Element>() + element, value, lanes);
   }
 };

@@ -81,8 +81,7 @@ template <class Source, Format kFormat>
   };
   // The hardware does not fetch across rows that lie a page or more apart.
   const auto fetch = [&](Index outer, Index word) {
-    for (Index i = 0; i < kPerWord; ++i)
-      __builtin_prefetch(from + (word * kPerWord + i) * pack.depth_stride + outer, 0, 2);
+    for (Index i = 0; i < kPerWord; ++i) Fetch(from + (word * kPerWord + i) * pack.depth_stride + outer);
   };
 
   const bool runs_along_depth = pack.depth_stride == 1 && (pack.outer_stride != 1 || !pack.to_panels);
@@ -104,7 +103,7 @@ template <class Source, Format kFormat>
         Words square[kLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
-          __builtin_prefetch(from + (outer + kLanes + i) * pack.outer_stride + word * kPerWord, 0, 2);
+          Fetch(from + (outer + kLanes + i) * pack.outer_stride + word * kPerWord);
           square[i] = i < lanes ? along(outer + i, word) : Words{};
         }
         Transpose(square);

@@ -60,7 +60,7 @@ class LineFetcher {
       : next_(ahead.first), gap_(ahead.stride - kLineBytes * ahead.lines), lines_(ahead.lines), left_(ahead.lines) {}
 
   [[gnu::always_inline]] void operator()() {
-    __builtin_prefetch(next_, 0, 2);
+    Fetch(next_);
     next_ += kLineBytes;
     if (--left_ == 0) next_ += gap_, left_ = lines_;
   }

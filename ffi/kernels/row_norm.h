@@ -50,7 +50,7 @@ template <int kKinds, class AdderOf>
     for (Index row = 0; row < rows.count; ++row) centre[row] = offset[row] = 0;
     return SumRows(rows, factor, {squares}, [&](Index row) {
       return [x = rows.x + row * rows.width, result = rows.result + row * rows.width](Vec* sums, Index i, auto lanes) {
-        __builtin_prefetch(result + i, 0, 2);
+        Fetch(result + i);
         sums[0] = Fma(LoadFloats(x + i, lanes), LoadFloats(x + i, lanes), sums[0]);
       };
     });
@@ -61,7 +61,7 @@ template <int kKinds, class AdderOf>
   SumRows(rows, factor, {offset, squares}, [&](Index row) {
     return [x = rows.x + row * rows.width, result = rows.result + row * rows.width, own = Splat(centre[row])](
                Vec* sums, Index i, auto lanes) {
-      __builtin_prefetch(result + i, 0, 2);
+      Fetch(result + i);
       const Vec near = OnlyLanes(LoadFloats(x + i, lanes) - own, lanes);
       sums[0] += near, sums[1] = Fma(near, near, sums[1]);
     };
@@ -98,9 +98,7 @@ struct Row {
     start + i + kLanes <= rows.count* rows.width ? Store(to + start + i, value) : Store(to + start + i, value, lanes);
   }
   // Memory is kept busy in every pass: the last one over a block fetches the next block.
-  void FetchNext(const float* array, Index i) const {
-    __builtin_prefetch(array + start + i + rows.count * rows.width, 0, 2);
-  }
+  void FetchNext(const float* array, Index i) const { Fetch(array + start + i + rows.count * rows.width); }
 };
 
 [[gnu::always_inline]] inline void ForEachRow(const Rows& rows, const auto& body) {
@@ -126,7 +124,7 @@ struct Row {
   const Rows rows = arguments;
   SumRows(rows, 1, {plain, weighted}, [&](Index index) {
     return [=, row = Row<false>(rows, index)](Vec* sums, Index i, auto lanes) {
-      __builtin_prefetch(rows.result + row.start + i, 0, 2);
+      Fetch(rows.result + row.start + i);
       const Vec own = LoadFloats(dz + row.start + i, lanes), normalized = OnlyLanes(row.Normalized(i, lanes), lanes);
       const Vec scaled = row.Scaled(own, i, lanes);
       sums[0] += scaled, sums[1] = Fma(scaled, normalized, sums[1]);

@@ -25,10 +25,7 @@ class Fetcher {
         step_{Index(w.upcoming[0].bytes * elements), Index(w.upcoming[1].bytes * elements)} {}
 
   void operator()() {
-    for (int i = 0; i < 2; next_[i] += step_[i], ++i) {
-      for (Index done = 0; done < step_[i]; done += kLineBytes)
-        __builtin_prefetch((const char*)(next_[i] + done), 0, 2);
-    }
+    for (int i = 0; i < 2; next_[i] += step_[i], ++i) Fetch(reinterpret_cast<const char*>(next_[i]), step_[i]);
   }
 
  private:

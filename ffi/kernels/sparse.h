@@ -65,8 +65,8 @@ inline bool CopyPiece(const Dot& dot, Index column, Index word, Index words, Vec
     for (Index row = 0; row < dot.rows; ++row) {
       float* const c = reinterpret_cast<float*>(dot.c + row * dot.c_row) + column;
       const float* const a = RowOfA(dot, row) + word;
-      for (Index i = 0; i < kMaskWords; i += kPanel) __builtin_prefetch(RowOfA(dot, row + 1) + word + i);
-      for (Index i = 0; i < kSparseColumns && last; i += kPanel) __builtin_prefetch(c + i);
+      Fetch<Cache::kFirst>(RowOfA(dot, row + 1) + word, kMaskWords * kWordBytes);
+      if (last) Fetch<Cache::kFirst>(c, kSparseColumns * kWordBytes);
       Vec sums[kSparseVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kSparseVectors; ++v) {

@@ -70,8 +70,7 @@ class Block {
         // A little in each step, since a burst of fetches would hold up the loads of tiles.
         for (Index i = 0; i < kSide && ahead.runs; ++i) fetch();
         for (const Index end = Min(rows, fetched + rows_in_step); fetched < end; ++fetched) {
-          __builtin_prefetch(dot_.rounded.origin.as<uint16_t>() + (row_ + fetched) * dot_.rounded.stride + column_, 0,
-                             2);
+          Fetch(dot_.rounded.origin.as<uint16_t>() + (row_ + fetched) * dot_.rounded.stride + column_);
         }
       }
       if (whole < dot_.words) Step(tails.a[0].rows[0], kRowBytes, tails.b[0].rows[0], kRowBytes, sizeof(TileBuffer));

@@ -70,14 +70,14 @@ void HandleBrgemm(Call& call) {
     const auto then = [&](BinaryOp op, const Broadcast& operand, float factor = 1) {
       if (operand.array && factor != 0) brgemm.steps.push_back(operand.Step(op, group, factor));
     };
-    if (sums) brgemm.steps.push_back(ActivationStep{.activation = Activation::kNone, .kept = {sums[group], columns}});
+    if (sums) brgemm.steps.push_back(Epilogue{.kept = {sums[group], columns}});
     then(BinaryOp::kMultiply, alpha);
     then(BinaryOp::kAdd, c, c.array ? *beta.array[group].as<float>() : 0);
     then(BinaryOp::kAdd, bias);
     then(BinaryOp::kMultiply, scale);
     for (size_t i = 0; i < codes.size(); ++i) {
       if (codes[i] < kFirstBinaryCode)
-        brgemm.steps.push_back(ActivationStep{Activation(codes[i])});
+        brgemm.steps.push_back(Epilogue{.activation = Activation(codes[i])});
       else
         then(BinaryOp(codes[i] - kFirstBinaryCode), post_operands[i]);
     }

@@ -3,7 +3,7 @@
 #include "gemm/blocking.h"
 #include "gemm/compressed_kernel.h"
 #include "layers/dense/members.h"
-#include "xla/handlers.h"
+#include "xla/epilogue_buffers.h"
 
 namespace jax_xsmm {
 namespace {
@@ -45,19 +45,29 @@ class DenseKernel {
 
 // The buffers and attributes that the two passes have in common.
 struct DenseCall {
-  explicit DenseCall(Call& call) : call(call), compute(ComputeType(call)), activation(ActivationOf(call)) {}
+  DenseCall(Call& call, bool is_forward)
+      : call(call),
+        compute(ComputeType(call)),
+        y(LikeY(is_forward ? "y" : "dy", is_forward, true, kFloats)),
+        epilogue(call, is_forward, outputs, [&](auto... request) { return LikeY(request...); }) {}
+
+  Array LikeY(std::string_view name, bool is_result, bool required, Types types) {
+    return is_result ? call.Result(name, types, {rows, outputs}, required)
+                     : call.Operand(name, types, {rows, outputs}, required);
+  }
 
   // Calls alone(layer, group, team) for each group, or together(layer, group, members) for runs of tiny ones.
   void Run(int products, FunctionRef<void(const Dense&, Index, Team&)> alone,
            FunctionRef<void(const Dense&, Index, const Members&)> together) {
     const auto layer = [&](Index group, const Operand& weights) {
-      return Dense{rows, inputs, outputs, compute, activation, x[group], weights, kept[group]};
+      return Dense{rows, inputs, outputs, compute, x[group], weights, epilogue[group]};
     };
-    if (call.Neighbours() > 1 && kernel.IsPlain() && IsTiny(rows, inputs, outputs)) {
-      const Index in_cache = std::max<Index>(16384 / ((rows + inputs) * outputs + rows * inputs), 1);
+    if (call.Neighbours() > 1 && kernel.IsPlain() && epilogue.JoinsGroups() && IsTiny(rows, inputs, outputs)) {
+      const Index in_cache = std::max<Index>(kMembersElements / ((rows + inputs) * outputs + rows * inputs), 1);
       return call.ForEachRun(products * MemberWork(rows, inputs, outputs), in_cache, [&](Index group, Index count) {
         together(layer(group, kernel.Whole(group)), group,
-                 {count, x.IsShared(), kernel.IsShared(), bias.IsShared(), kept.IsShared(), dy.IsShared()});
+                 {count, x.IsShared(), kernel.IsShared(), epilogue.bias().IsShared(), epilogue.kept().IsShared(),
+                  y.IsShared()});
       });
     }
     call.ForEachGroup(
@@ -68,45 +78,36 @@ struct DenseCall {
 
   Call& call;
   const Type compute;
-  const Activation activation;
   const Size rows, inputs, outputs;
-  Array x, bias, kept, dy;
+  const Array y;  // Or its gradient.
+  const EpilogueBuffers epilogue;
+  Array x;
   DenseKernel kernel;
 };
 
 }  // namespace
 
 void HandleDenseForward(Call& call) {
-  DenseCall pass(call);
-  const Size &rows = pass.rows, &inputs = pass.inputs, &outputs = pass.outputs;
-  pass.x = call.Operand("x", kFloats, {rows, inputs});
-  const Array y = call.Result("y", kFloats, {rows, outputs});
-  if (pass.activation != Activation::kNone) pass.kept = call.Result("kept", kFloat32, {rows, outputs}, kOptional);
-  pass.bias = call.Operand("bias", kFloat32, {outputs}, kOptional);
-  pass.kernel = DenseKernel(call, inputs, outputs, true);
+  DenseCall pass(call, true);
+  pass.x = call.Operand("x", kFloats, {pass.rows, pass.inputs});
+  pass.kernel = DenseKernel(call, pass.inputs, pass.outputs, true);
   pass.Run(
-      1,
-      [&](const Dense& dense, Index group, Team& team) {
-        DenseForward(call.backend(), team, dense, pass.bias[group].as<float>(), y[group]);
-      },
+      1, [&](const Dense& dense, Index group, Team& team) { DenseForward(call.backend(), team, dense, pass.y[group]); },
       [&](const Dense& dense, Index group, const Members& members) {
-        MembersForward(call.backend(), dense, members, pass.bias[group].as<float>(), y[group]);
+        MembersForward(call.backend(), dense, members, pass.y[group]);
       });
 }
 
 void HandleDenseBackward(Call& call) {
-  DenseCall pass(call);
+  DenseCall pass(call, false);
   const Size &rows = pass.rows, &inputs = pass.inputs, &outputs = pass.outputs;
-  pass.dy = call.Operand("dy", kFloats, {rows, outputs});
-  if (pass.activation != Activation::kNone) pass.kept = call.Operand("kept", kFloats, {rows, outputs});
   const Array dx = call.Result("dx", kFloats, {rows, inputs}, kOptional);
   const Array transposed = call.Result("dtransposed_kernel", kFloats, {outputs, inputs}, kOptional);
   const Array dkernel = transposed ? transposed : call.Result("dkernel", kFloats, {inputs, outputs}, kOptional);
-  const Array dbias = call.Result("dbias", kFloat32, {outputs}, kOptional);
   if (dkernel) pass.x = call.Operand("x", kFloats, {rows, inputs});
   if (dx) pass.kernel = DenseKernel(call, inputs, outputs, false);
   const auto gradients = [&](Index group) {
-    return DenseGradients{pass.dy[group], dx[group], dkernel[group], dbias[group], bool(transposed)};
+    return DenseGradients{pass.y[group], dx[group], dkernel[group], pass.epilogue.Gradients(group), bool(transposed)};
   };
   pass.Run(
       dx && dkernel ? 2 : 1,

@@ -2,7 +2,7 @@
 
 #include "layers/conv/conv.h"
 #include "layers/pool/pool.h"
-#include "xla/handlers.h"
+#include "xla/epilogue_buffers.h"
 
 namespace jax_xsmm {
 namespace {
@@ -65,7 +65,11 @@ class WindowCall {
 
 class ConvCall : public WindowCall {
  public:
-  explicit ConvCall(Call& call) : WindowCall(call), activation(ActivationOf(call)) {}
+  using WindowCall::WindowCall;
+
+  EpilogueBuffers Epilogue(bool is_forward) {
+    return {call_, is_forward, out_channels, [&](auto... request) { return Out(request...); }};
+  }
 
   Array Kernel(std::string_view name, bool is_result, bool required = true) {
     if (axes_ == 1) return Buffer(name, is_result, required, kFloats, {window[0], inputs_, out_channels});
@@ -73,26 +77,15 @@ class ConvCall : public WindowCall {
     return Buffer(name, is_result, required, kFloats, {window[0], window[1], window[2], inputs_, out_channels});
   }
 
-  // Without its arrays. A call that wants only the bias's gradient has neither images of x nor a kernel.
+  // Without its arrays. A call that wants only the epilogue's gradients has neither images of x nor a kernel.
   Conv Layer(bool has_kernel = true) {
     if (!has_kernel) std::fill_n(window, kAxes, Size(1));
     const Index groups = call_.Integer("feature_groups");
     Call::Require(
         groups >= 1 && out_channels % groups == 0 && in_channels % groups == 0 && in_channels / groups == inputs_,
         "feature_groups", "does not fit the channels");
-    return {geometry(),
-            groups,
-            inputs_,
-            out_channels / groups,
-            ComputeType(call_),
-            bool(call_.Code("exact", 2)),
-            activation,
-            {},
-            {},
-            {}};
+    return {geometry(), groups, inputs_, out_channels / groups, ComputeType(call_), bool(call_.Code("exact", 2))};
   }
-
-  const Activation activation;
 
  private:
   const Size inputs_;
@@ -135,29 +128,27 @@ class PoolCall : public WindowCall {
 void HandleConvForward(Call& call) {
   ConvCall pass(call);
   const Array x = pass.In("x", false), kernel = pass.Kernel("kernel", false), y = pass.Out("y", true);
-  const Array kept = pass.activation == Activation::kNone ? Array() : pass.Out("kept", true, kOptional, kFloat32);
-  const Array bias = call.Operand("bias", kFloat32, {pass.out_channels}, kOptional);
+  const EpilogueBuffers epilogue = pass.Epilogue(true);
   const Conv layer = pass.Layer();
   call.ForEachGroup(ConvWork(layer), [&](Index group, const Backend& backend, Team& team) {
     Conv conv = layer;
-    conv.x = x[group], conv.kernel = kernel[group], conv.kept = kept[group];
-    ConvForward(backend, team, conv, bias[group].as<float>(), y[group]);
+    conv.x = x[group], conv.kernel = kernel[group], conv.epilogue = epilogue[group];
+    ConvForward(backend, team, conv, y[group]);
   });
 }
 
 void HandleConvBackward(Call& call) {
   ConvCall pass(call);
-  const bool activates = pass.activation != Activation::kNone;
-  const Array dy = pass.Out("dy", false), kept = activates ? pass.Out("kept", false) : Array();
+  const Array dy = pass.Out("dy", false);
+  const EpilogueBuffers epilogue = pass.Epilogue(false);
   const Array dx = pass.In("dx", true, kOptional), dkernel = pass.Kernel("dkernel", true, kOptional);
-  const Array dbias = call.Result("dbias", kFloat32, {pass.out_channels}, kOptional);
-  const Array dz = activates && (dx || dkernel) ? pass.Out("dz", true) : Array();
+  const Array dz = epilogue.ChangesGradient() && (dx || dkernel) ? pass.Out("dz", true) : Array();
   const Array x = dkernel ? pass.In("x", false) : Array(), kernel = dx ? pass.Kernel("kernel", false) : Array();
   const Conv layer = pass.Layer(dx || dkernel);
   call.ForEachGroup((dx && dkernel ? 2 : 1) * ConvWork(layer), [&](Index group, const Backend& backend, Team& team) {
     Conv conv = layer;
-    conv.x = x[group], conv.kernel = kernel[group], conv.kept = kept[group];
-    ConvBackward(backend, team, conv, {dy[group], dz[group], dx[group], dkernel[group], dbias[group]});
+    conv.x = x[group], conv.kernel = kernel[group], conv.epilogue = epilogue[group];
+    ConvBackward(backend, team, conv, {dy[group], dz[group], dx[group], dkernel[group], epilogue.Gradients(group)});
   });
 }
 

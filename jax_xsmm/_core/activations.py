@@ -11,7 +11,8 @@ from jax_xsmm import _extension
 Activation = str | Callable[[jax.Array], jax.Array] | None
 
 # For each name, whether its derivative is a function of its input, rather than of its value.
-KEEPS_INPUT = dict(_extension.activations())
+KEEPS_INPUT = {name: keeps_input for name, keeps_input, _ in _extension.activations()}
+_TEND_TO_RELU = {name for name, _, rectifies in _extension.activations() if rectifies}
 NAMES = tuple(KEEPS_INPUT)  # A name's position is its code in the native calls.
 
 
@@ -34,7 +35,7 @@ def activate(name: str | None, z: jax.Array) -> jax.Array:
     if name is None:
         return z
     function = getattr(jax.nn, name)
-    if name not in ("gelu", "silu") or jnp.iscomplexobj(z):
+    if name not in _TEND_TO_RELU or jnp.iscomplexobj(z):
         return function(z)
     saturated = jnp.abs(z) > 1000
     return jnp.where(saturated, jax.nn.relu(z), function(jnp.where(saturated, 0, z)))

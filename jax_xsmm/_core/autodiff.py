@@ -104,7 +104,8 @@ def _require_linear(step: Pass, inputs: Sequence[Any], is_linear_in: Callable[[s
 def _transpose_forward(cotangents: Sequence[Any], *inputs: Any, step: Forward) -> list[Any]:
     """For other operations' rules, linear solvers and `custom_jvp` rules."""
     point = _require_linear(step, inputs, step.operation.is_linear_in)
-    _, kept = _run_keeping(dataclasses.replace(step, outputs=()), point, step.operands)
+    linear = tuple(name for name, one in zip(step.operands, inputs) if ad.is_undefined_primal(one))
+    _, kept = _run_keeping(dataclasses.replace(step, outputs=()), point, linear)
     return _pull_back(step, kept, _nonzero(step.outputs, cotangents), step.operands, inputs)
 
 

@@ -39,7 +39,7 @@ def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tu
     rows = {name: one.row_axis for name, one in operation.buffers.items() if one.row_axis is not None}
     columns = {name: one.column_axis for name, one in operation.buffers.items() if one.column_axis is not None}
     changing = {*mapped, *specs}
-    if changing <= rows.keys() and operation.joins_rows(step.groups):
+    if changing <= rows.keys() and operation.joins_rows(step.groups, changing):
         return _folded(step, stacks, size, rows, specs)
     if operation.maps_by_rules(changing):
         return jax.vmap(step.by_rules, tuple(axes))(*inputs), [0] * len(specs)

@@ -130,12 +130,12 @@ class Operation(abc.ABC):
         """
         raise NotImplementedError
 
-    def joins_rows(self, groups: int) -> bool:
-        """Whether a mapped axis may join the rows of a call that has this many group axes."""
+    def joins_rows(self, groups: int, changing: set[str]) -> bool:
+        """Whether an axis along which these buffers change may join the rows of a call with this many group axes."""
         return True
 
     def maps_by_rules(self, changing: set[str]) -> bool:
-        """Whether a `vmap` that changes these buffers, not all with rows, does better on its parts than on groups."""
+        """Whether a `vmap` that changes these buffers, and cannot join the rows, does better on its parts."""
         return False
 
     def side_by_side(self, count: int, operands: Specs) -> "Operation | None":

@@ -46,7 +46,7 @@ def on_shards(
 
     def sharded(*operands: Any) -> Results:
         with jax.sharding.use_abstract_mesh(mesh):
-            shares = [None if one is None else jax.sharding.reshard(one, own) for one, own in zip(operands, in_specs)]
+            shares = [jax.sharding.reshard(one, own) for one, own in zip(operands, in_specs)]
             return jax.shard_map(function, out_specs=spec, axis_names=axes)(*shares)
 
     return jax.jit(sharded)(*operands)

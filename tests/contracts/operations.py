@@ -72,6 +72,16 @@ def silu_dense(ops, x, kernel, bias):
     return ops.dense(x, kernel, bias, activation="silu")
 
 
+@listed(OPERATIONS, (ROWS, 3), (3, 2), (ROWS, 2), rows=2)
+def residual_dense(ops, x, kernel, residual):
+    return ops.dense(ops.dense(x, kernel, residual=residual), kernel[:2], residual=residual, activation="tanh")
+
+
+@listed(OPERATIONS, (ROWS, 2, 2), (2, 2, 2), (ROWS, 2, 2), rows=2, at_any_size=True)
+def residual_conv(ops, x, kernel, residual):
+    return ops.conv(ops.conv(x, kernel, residual=residual), kernel, residual=residual, activation="silu")
+
+
 @listed(OPERATIONS, (ROWS, 3, 2), (2, 2, 2), (2,), rows=2, at_any_size=True)
 def conv(ops, x, kernel, bias):
     return ops.conv(x, kernel, bias, strides=2, activation="tanh")

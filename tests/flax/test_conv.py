@@ -159,7 +159,7 @@ def test_activation(ours, theirs, kind, activation, shape, kernels):
     after, x = getattr(jax.nn, activation) if isinstance(activation, str) else activation, noise(0, *shape)
     assert_same(function, lambda *args: after(stock(*args)), variables, x)
     is_fused = activation is not jnp.sin and len(shape) <= len(IMAGE)  # Flax splits the batch axes in between.
-    assert not is_fused or f"activation='{after.__name__}'" in str(jax.make_jaxpr(function)(variables, x))
+    assert not is_fused or f"'{after.__name__}')" in str(jax.make_jaxpr(function)(variables, x))
 
 
 def halved(*args, **kwargs):

@@ -38,7 +38,7 @@ struct Step {
   }
 
   EpilogueStep In(Memory& memory) const {
-    if (activation) return ActivationStep{*activation};
+    if (activation) return Epilogue{.activation = *activation};
     return BinaryStep{op, {memory.Input(operand), row_stride}, column_stride, factor};
   }
 };

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "epilogue_oracle.h"
 #include "gemm/compressed_kernel.h"
-#include "harness.h"
 #include "layers/dense/members.h"
 
 namespace jax_xsmm {
@@ -52,74 +52,65 @@ class DenseCase {
         inputs_(sizes[1]),
         outputs_(sizes[2]),
         compute_(random.FloatType()),
-        activation_(random.AnyActivation()),
         layout_(
             random.Pick({Layout::kPlain, Layout::kPlain, Layout::kTransposed, Layout::kPacked, Layout::kCompressed})),
         x_(random.Floats(rows_ * inputs_, random.FloatType())),
-        kernel_(random.Floats(inputs_ * outputs_, KernelType(random), 3 / std::sqrt(inputs_ + 1))),
-        bias_(random.Maybe(random.Floats(outputs_))) {
-    if (layout_ == Layout::kCompressed) {
-      const Index percent_zeros = random.Pick({0, 50, 90, 90, 100});
-      for (double& value : kernel_.values) value = random.Below(100) < percent_zeros ? 0 : value;
-    }
-    const bool keeps_z = activation_ == kGelu || activation_ == kSilu;
-    const Values sums = MatrixProduct(Seen(x_.values), Seen(kernel_.values), rows_, inputs_, outputs_);
-    for (size_t i = 0; i < sums.size(); ++i) {
-      const double z = sums[i] + (bias_ ? (*bias_)[i % outputs_] : 0);
-      const auto [value, slope] = Activated(activation_, z);
-      y_.push_back(value), slopes_.push_back(slope), kept_.push_back(keeps_z ? z : value);
-    }
-  }
+        kernel_(DrawKernel(random)),
+        dy_(random.Floats(rows_ * outputs_, random.FloatType())),
+        epilogue_(random, MatrixProduct(Seen(x_.values), Seen(kernel_.values), rows_, inputs_, outputs_), outputs_,
+                  dy_) {}
 
   void CheckForward(const Scope& scope, Random& random) const {
     const Type type = random.FloatType();
-    const bool keeps = random.Coin() && activation_ != Activation::kNone;
     ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
-      const Pointer y = memory.Output(y_.size(), type), kept = memory.OutputIf(keeps, y_.size());
-      WithLayer(backend, team, memory, layout_ == Layout::kPacked, kept,
-                [&](const Dense& dense) { DenseForward(backend, team, dense, memory.Input(bias_).as<float>(), y); });
-      ExpectClose("y", y, y_, kTolerance);
-      ExpectClose("kept", kept, kept_, kTolerance);
+      const Pointer y = memory.Output(epilogue_.y.size(), type);
+      const Epilogue steps = epilogue_.Forward(memory);
+      WithLayer(backend, team, memory, layout_ == Layout::kPacked, steps,
+                [&](const Dense& dense) { DenseForward(backend, team, dense, y); });
+      ExpectClose("y", y, epilogue_.y, kTolerance);
+      epilogue_.ExpectSaved(steps, kTolerance);
     });
   }
 
   void CheckBackward(const Scope& scope, Random& random) const {
-    const Array dy = random.Floats(y_.size(), random.FloatType()), kept{Type::kF32, Rounded(kept_, Type::kF32)};
-    Values dz(dy.size()), dbias(outputs_);
-    for (Index i = 0; i < dy.size(); ++i) dbias[i % outputs_] += dz[i] = dy[i] * slopes_[i];
-    const Values dx = MatrixProduct(Seen(dz), Seen(kernel_.values), rows_, outputs_, inputs_, Transpose::kRight);
-    const Values dkernel = MatrixProduct(Seen(x_.values), Seen(dz), inputs_, rows_, outputs_, Transpose::kLeft);
+    const Values dz = Seen(epilogue_.dsums);
+    const Values dx = MatrixProduct(dz, Seen(kernel_.values), rows_, outputs_, inputs_, Transpose::kRight);
+    const Values dkernel = MatrixProduct(Seen(x_.values), dz, inputs_, rows_, outputs_, Transpose::kLeft);
 
-    const bool exact_dz = activation_ == Activation::kNone || activation_ == Activation::kRelu;
-    const double tolerance = compute_ == Type::kF32 || exact_dz ? kTolerance : kRoundedTolerance;
-    const bool wants_dx = !random.OneIn(4), wants_dkernel = !random.OneIn(4), wants_dbias = !random.OneIn(4);
-    const bool transposes = random.OneIn(3);
+    const double tolerance = compute_ == Type::kF32 || epilogue_.OnlyMasks() ? kTolerance : kRoundedTolerance;
+    const bool wants_dx = !random.OneIn(4), wants_dkernel = !random.OneIn(4), transposes = random.OneIn(3);
     ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
-      const DenseGradients gradients{memory.Input(dy), memory.OutputIf(wants_dx, x_.size(), x_.type),
+      const DenseGradients gradients{memory.Input(dy_), memory.OutputIf(wants_dx, x_.size(), x_.type),
                                      memory.OutputIf(wants_dkernel, kernel_.size(), kernel_.type),
-                                     memory.OutputIf(wants_dbias, outputs_), transposes};
-      WithLayer(backend, team, memory, false, activation_ == Activation::kNone ? Pointer{} : memory.Input(kept),
+                                     epilogue_.Gradients(memory), transposes};
+      WithLayer(backend, team, memory, false, epilogue_.Backward(memory),
                 [&](const Dense& dense) { DenseBackward(backend, team, dense, gradients); });
       ExpectClose("dx", gradients.dx, dx, tolerance);
       ExpectClose("dkernel", gradients.dkernel, transposes ? Transposed(dkernel, inputs_, outputs_) : dkernel,
                   tolerance);
-      ExpectClose("dbias", gradients.dbias, dbias, kTolerance);
+      epilogue_.ExpectGradients(gradients.epilogue, kTolerance);
     });
   }
 
  private:
-  Type KernelType(Random& random) const {
+  Array DrawKernel(Random& random) const {
     const bool only_bf16 = layout_ == Layout::kCompressed || (layout_ == Layout::kPacked && compute_ == Type::kBf16);
-    return only_bf16 ? Type::kBf16 : random.FloatType();
+    Array kernel =
+        random.Floats(inputs_ * outputs_, only_bf16 ? Type::kBf16 : random.FloatType(), 3 / std::sqrt(inputs_ + 1));
+    if (layout_ == Layout::kCompressed) {
+      const Index percent_zeros = random.Pick({0, 50, 90, 90, 100});
+      for (double& value : kernel.values) value = random.Below(100) < percent_zeros ? 0 : value;
+    }
+    return kernel;
   }
 
   // An operand as the product sees it.
   Values Seen(const Values& values) const { return Rounded(values, compute_); }
 
-  void WithLayer(const Backend& backend, Team& team, Memory& memory, bool packed, Pointer kept,
+  void WithLayer(const Backend& backend, Team& team, Memory& memory, bool packed, const Epilogue& steps,
                  FunctionRef<void(const Dense&)> body) const {
     const auto with = [&](const Operand& kernel) {
-      body({rows_, inputs_, outputs_, compute_, activation_, memory.Input(x_), kernel, kept});
+      body({rows_, inputs_, outputs_, compute_, memory.Input(x_), kernel, steps});
     };
     if (layout_ == Layout::kTransposed) return with(TransposedKernel(memory, kernel_, inputs_, outputs_));
     if (layout_ != Layout::kCompressed) return with(memory.Kernel(kernel_, inputs_, outputs_, 1, packed));
@@ -131,11 +122,9 @@ class DenseCase {
 
   const Index rows_, inputs_, outputs_;
   const Type compute_;
-  const Activation activation_;
   const Layout layout_;
-  Array x_, kernel_;
-  const std::optional<Array> bias_;
-  Values y_, slopes_, kept_;
+  const Array x_, kernel_, dy_;
+  const EpilogueCase epilogue_;
 };
 
 // Many rows, with few inputs or few outputs.
@@ -178,7 +167,7 @@ void CheckMembers(const Scope& scope, Random& random) {
     for (Index i = 0; i < size; ++i) {
       const double z = sums[i] + own_bias[i % outputs];
       const auto [value, slope] = Activated(activation, z);
-      y.push_back(value), kept.push_back(activation == kGelu || activation == kSilu ? z : value);
+      y.push_back(value), kept.push_back(KeepsInput(activation) ? z : value);
       dbias[member * outputs + i % outputs] += dz[i] *= slope;
     }
     append(dx, MatrixProduct(Rounded(dz, compute), right, rows, outputs, inputs, Transpose::kRight));
@@ -194,22 +183,32 @@ void CheckMembers(const Scope& scope, Random& random) {
   ForEachRun(scope, [&](const Backend& backend, Team&, Memory& memory) {
     const Operand weights = transposed ? TransposedKernel(memory, kernel, inputs, outputs)
                                        : memory.Kernel(kernel, inputs, outputs, 1, false);
-    Dense dense{rows, inputs, outputs, compute, activation, memory.Input(x), weights, memory.OutputIf(keeps, y.size())};
+    Dense dense{rows,
+                inputs,
+                outputs,
+                compute,
+                memory.Input(x),
+                weights,
+                {.bias = memory.Input(bias).as<float>(),
+                 .activation = activation,
+                 .kept = {memory.OutputIf(keeps, y.size()), outputs}}};
     const Pointer result = memory.Output(y.size(), y_type);
-    MembersForward(backend, dense, members, memory.Input(bias).as<float>(), result);
+    MembersForward(backend, dense, members, result);
     ExpectClose("y", result, y, kTolerance);
-    ExpectClose("kept", dense.kept, kept, kTolerance);
+    ExpectClose("kept", dense.epilogue.kept.origin, kept, kTolerance);
 
-    if (keeps) dense.kept = memory.Input(saved);
+    if (keeps) dense.epilogue.kept.origin = memory.Input(saved);
     if (!wants_dx) dense.kernel = {};  // As the handler leaves them.
     if (!wants_dkernel) dense.x = {};
-    const DenseGradients gradients{memory.Input(dy), memory.OutputIf(wants_dx, dx.size(), x.type),
+    const DenseGradients gradients{memory.Input(dy),
+                                   memory.OutputIf(wants_dx, dx.size(), x.type),
                                    memory.OutputIf(wants_dkernel, dkernel.size(), kernel.type),
-                                   memory.OutputIf(wants_dbias, dbias.size()), transposes};
+                                   {.dbias = memory.OutputIf(wants_dbias, dbias.size())},
+                                   transposes};
     MembersBackward(backend, dense, members, gradients);
     ExpectClose("dx", gradients.dx, dx, tolerance);
     ExpectClose("dkernel", gradients.dkernel, dkernel, tolerance);
-    ExpectClose("dbias", gradients.dbias, dbias, kTolerance);
+    ExpectClose("dbias", gradients.epilogue.dbias, dbias, kTolerance);
   });
 }
 

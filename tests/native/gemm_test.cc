@@ -27,7 +27,7 @@ void CheckThinProduct(const Scope& scope, Random& random) {
   }
   ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
     const Pointer out = memory.Writable(before);
-    const EpilogueStep steps[] = {ActivationStep{kTanh}};
+    const EpilogueStep steps[] = {Epilogue{.activation = kTanh}};
     const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
     Multiply(backend, team,
              {rows,

@@ -17,6 +17,8 @@ namespace jax_xsmm {
 // The codes in exported programs.
 constexpr Activation kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5};
 
+inline bool KeepsInput(Activation activation) { return activation >= kGelu; }
+
 [[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
 inline void Expect(bool condition, const char* message) {
   if (!condition) Fail(message);

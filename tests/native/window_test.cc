@@ -2,7 +2,7 @@
 #include <cmath>
 #include <span>
 
-#include "harness.h"
+#include "epilogue_oracle.h"
 #include "layers/conv/conv.h"
 #include "layers/pool/pool.h"
 
@@ -51,16 +51,8 @@ Geometry AnyGeometry(Random& random, bool dilates) {
 
 Conv AnyConv(Random& random, double work) {
   for (;;) {
-    Conv conv{AnyGeometry(random, true),
-              random.Pick({1, 1, 1, 3}),
-              random.Pick({1, 3, 4, 16, 17, 35}),
-              random.Pick({1, 5, 16, 33}),
-              random.FloatType(),
-              false,
-              random.AnyActivation(),
-              {},
-              {},
-              {}};
+    Conv conv{AnyGeometry(random, true),   random.Pick({1, 1, 1, 3}), random.Pick({1, 3, 4, 16, 17, 35}),
+              random.Pick({1, 5, 16, 33}), random.FloatType(),        false};
     if (random.OneIn(4)) conv.groups = random.Pick({3, 16, 21}), conv.inputs = conv.outputs = 1;
     if (random.OneIn(8)) conv.geometry.axes[1] = conv.geometry.axes[2] = {5, 5}, conv.geometry.axes[0] = {};
     if (1.0 * conv.geometry.outputs() * conv.geometry.places() * conv.groups * conv.inputs * conv.outputs <= work) {
@@ -71,23 +63,14 @@ Conv AnyConv(Random& random, double work) {
 
 // Large enough for Winograd's algorithm to pay, with tiles that overhang.
 Conv FastConv(Random& random) {
-  Conv conv{{3 + random.Below(2), {}},
-            1,
-            29 + random.Below(6),
-            29 + random.Below(6),
-            Type::kF32,
-            false,
-            random.AnyActivation(),
-            {},
-            {},
-            {}};
+  Conv conv{{3 + random.Below(2), {}}, 1, 29 + random.Below(6), 29 + random.Below(6), Type::kF32, false};
   for (int i : {1, 2}) conv.geometry.axes[i] = {14 + random.Below(3), 15, 3, 1, 1, 1, random.Below(3)};
   return conv;
 }
 
 // One channel, and lines that are long enough to fill the lanes.
 Conv FilterConv(Random& random) {
-  Conv conv{AnyGeometry(random, true), 1, 1, 1, random.FloatType(), false, random.AnyActivation(), {}, {}, {}};
+  Conv conv{AnyGeometry(random, true), 1, 1, 1, random.FloatType(), false};
   conv.geometry.batch = 1 + random.Below(2);
   Axis& axis = conv.geometry.axes[2];
   axis.window = random.Pick({6, 19, 70}), axis.dilation = 1, axis.padding = random.Below(axis.window + 9) - 2;
@@ -98,7 +81,7 @@ Conv FilterConv(Random& random) {
 
 // Read in place, and large enough in one way to be cut: long lines, many lines or images, or slabs of the weights.
 Conv InPlaceConv(Random& random, Type compute, int way) {
-  Conv conv{{random.Pick({4, 9}), {}}, 1, 4, 13 + random.Below(8), compute, true, random.AnyActivation(), {}, {}, {}};
+  Conv conv{{random.Pick({4, 9}), {}}, 1, 4, 13 + random.Below(8), compute, true};
   const Index sides[][2] = {{1, 700}, {30, 13}, {2, 2}, {1, 2}};
   for (int i : {1, 2}) conv.geometry.axes[i] = {sides[way][i - 1], sides[way][i - 1], 3, 1, 1, 1, 1};
   if (way == 2) conv.geometry.batch = 147;
@@ -119,13 +102,20 @@ void CheckPaddingIsFree(const Scope& scope) {
   const Axis axis{7, 4, 3, 2, 1, 1, 1};
   std::vector<float> read(1 << 14), written(read.size());
   const Pointer in{read.data()}, out{written.data()};
-  const Conv conv{{8, {{}, axis, axis}}, 1, 8, 16, Type::kF32, true, Activation::kNone, in, in, {}};
+  const Conv conv{{8, {{}, axis, axis}}, 1, 8, 16, Type::kF32, true, in, in};
   Team alone;
   multiply_adds = 0;
-  ConvForward(backend, alone, conv, nullptr, out);
+  ConvForward(backend, alone, conv, out);
   ConvBackward(backend, alone, conv, {in, {}, out, out, {}});
   Expect(multiply_adds == 3 * Index(Links(conv.geometry).size()) * conv.inputs * conv.outputs,
          "padding was multiplied");
+}
+
+// Runs of zero pixels, which Winograd's algorithm leaves to direct sums.
+void BlankSomePixels(Random& random, Values& images, Index channels) {
+  for (Index pixel = 0; pixel + 2 <= Index(images.size()) / channels; pixel += 2 + random.Below(200)) {
+    if (random.Coin()) std::fill_n(images.begin() + pixel * channels, 2 * channels, 0);
+  }
 }
 
 void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_type) {
@@ -134,15 +124,8 @@ void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_t
   const Index inputs = layer.groups * layer.inputs, outputs = layer.groups * layer.outputs;
   const Index depth = geometry.places() * layer.inputs;
   Array x = random.Floats(geometry.inputs() * inputs, any_type());
-  const Array bias = random.Floats(outputs);
   const Array kernel = random.Floats(depth * outputs, any_type(), 2 / std::sqrt(depth));
-  Array dy = random.Floats(geometry.outputs() * outputs, any_type());
-  // Runs of zero pixels, which Winograd's algorithm leaves to direct sums.
-  for (const auto& [array, channels] : {std::pair{&x, inputs}, std::pair{&dy, outputs}}) {
-    for (Index pixel = 0; pixel + 2 <= array->size() / channels; pixel += 2 + random.Below(200)) {
-      if (random.Coin()) std::fill_n(array->values.begin() + pixel * channels, 2 * channels, 0);
-    }
-  }
+  BlankSomePixels(random, x.values, inputs);
   const Values seen_x = Rounded(x.values, layer.compute), seen_kernel = Rounded(kernel.values, layer.compute);
   const std::vector<Link> links = Links(geometry);
   const auto for_each_product = [&](auto body) {
@@ -156,36 +139,33 @@ void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_t
     }
   };
 
-  Values y(dy.size()), kept(dy.size()), dz(dy.size()), dx(x.size()), dkernel(kernel.size()), dbias(outputs);
-  for_each_product([&](Index i, Index w, Index o) { y[o] += seen_x[i] * seen_kernel[w]; });
-  for (Index i = 0; i < dy.size(); ++i) {
-    const double z = y[i] + bias[i % outputs];
-    const auto [value, slope] = Activated(layer.activation, z);
-    y[i] = value, kept[i] = layer.activation == kGelu || layer.activation == kSilu ? z : value;
-    dbias[i % outputs] += dy[i] * slope, dz[i] = Rounded(dy[i] * slope, layer.compute);
-  }
+  Values sums(geometry.outputs() * outputs), dx(x.size()), dkernel(kernel.size());
+  for_each_product([&](Index i, Index w, Index o) { sums[o] += seen_x[i] * seen_kernel[w]; });
+  Array dy = random.Floats(sums.size(), any_type());
+  BlankSomePixels(random, dy.values, outputs);
+  const EpilogueCase epilogue(random, sums, outputs, dy);
+  const Values dz = Rounded(epilogue.dsums, layer.compute);
   for_each_product(
       [&](Index i, Index w, Index o) { dx[i] += dz[o] * seen_kernel[w], dkernel[w] += dz[o] * seen_x[i]; });
 
-  const bool activates = layer.activation != Activation::kNone;
-  const double tolerance = activates && layer.compute == Type::kBf16 ? kRoundedTolerance : kTolerance;
+  const double tolerance = layer.compute == Type::kF32 || epilogue.OnlyMasks() ? kTolerance : kRoundedTolerance;
   const Type y_type = any_type();
   ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
     Conv conv = layer;
-    conv.x = memory.Input(x), conv.kernel = memory.Input(kernel), conv.kept = memory.OutputIf(activates, y.size());
-    const Pointer result = memory.Output(y.size(), y_type);
-    ConvForward(backend, team, conv, memory.Input(bias).as<float>(), result);
-    ExpectClose("y", result, y, kTolerance);
-    ExpectClose("kept", conv.kept, kept, kTolerance);
+    conv.x = memory.Input(x), conv.kernel = memory.Input(kernel), conv.epilogue = epilogue.Forward(memory);
+    const Pointer y = memory.Output(sums.size(), y_type);
+    ConvForward(backend, team, conv, y);
+    ExpectClose("y", y, epilogue.y, kTolerance);
+    epilogue.ExpectSaved(conv.epilogue, kTolerance);
 
-    if (activates) conv.kept = memory.Input(Array{Type::kF32, Rounded(kept, Type::kF32)});
-    const ConvGradients gradients{memory.Input(dy), memory.OutputIf(activates, y.size(), layer.compute),
-                                  memory.Output(x.size(), x.type), memory.Output(kernel.size(), kernel.type),
-                                  memory.Output(outputs)};
+    conv.epilogue = epilogue.Backward(memory);
+    const ConvGradients gradients{
+        memory.Input(dy), memory.OutputIf(conv.epilogue.ChangesGradient(), sums.size(), layer.compute),
+        memory.Output(x.size(), x.type), memory.Output(kernel.size(), kernel.type), epilogue.Gradients(memory)};
     ConvBackward(backend, team, conv, gradients);
     ExpectClose("dx", gradients.dx, dx, tolerance);
     ExpectClose("dkernel", gradients.dkernel, dkernel, tolerance);
-    ExpectClose("dbias", gradients.dbias, dbias, kTolerance);
+    epilogue.ExpectGradients(gradients.epilogue, kTolerance);
   });
 }
 
@@ -242,8 +222,7 @@ void TestWindows(const Scope& scope) {
   CheckPaddingIsFree(scope);
   Random random(0);
   const Axis padded{3, 3, 3, 1, 1, 1, 1};  // With enough images for the rows of AMX's tiles.
-  CheckConv(scope, random, {{23, {{}, padded, padded}}, 1, 12, 18, Type::kBf16, true, Activation::kNone, {}, {}, {}},
-            true);
+  CheckConv(scope, random, {{23, {{}, padded, padded}}, 1, 12, 18, Type::kBf16, true}, true);
   for (int way = 0; way < 4 && scope.work >= 1e6; ++way) {
     for (const Type type : {Type::kF32, Type::kBf16}) CheckConv(scope, random, InPlaceConv(random, type, way), true);
   }

@@ -59,7 +59,7 @@ def test_a_layer_in_any_order(numbers, kernels):
 
     args = *in_order(numbers, X, KERNEL), BIAS
     assert assert_same(function, *args) == ["conv"]
-    assert "activation='relu'" in str(jax.make_jaxpr(jx.accelerate(function))(*args))
+    assert "'relu')" in str(jax.make_jaxpr(jx.accelerate(function))(*args))
 
 
 @cases(

@@ -19,7 +19,7 @@ struct Bf16ByColumnsProduct : Bf16Product {
 // The kernels that spend much of their time rounding.
 void Upgrade(VectorKernels& kernels) {
   kernels.pack = PackWords, kernels.convert = Convert;
-  kernels.activate = Activate, kernels.activation_gradient = ActivationGradient;
+  kernels.epilogue = RunEpilogue, kernels.epilogue_gradient = EpilogueGradient;
   kernels.normalize = Normalize, kernels.norm_gradient = NormGradient;
 }
 

@@ -12,6 +12,12 @@ namespace jax_xsmm {
 namespace {
 
 constexpr Index kChunk = 1 << 15;  // Elements; a chunk of y is still in cache when its signs are packed.
+// A table is small if it has at most so many entries for each row of the images, within these limits.
+constexpr Index kEntriesPerRow = 32, kSmallTable = 1024, kLargestTable = 4096;
+constexpr Index kShortRun = 8 * kPanel;
+// A pattern that is shorter than this is repeated to whole vectors, if the table is then used often enough.
+constexpr Index kShortPattern = 256, kLeastRepeats = 8;
+constexpr Index kLeastPartTables = 16;  // A part's elements, in tables, that pay for sums of its own.
 
 // The tables through which the kernels see per-channel values; see Norm.
 class Tables {
@@ -55,8 +61,8 @@ class Tables {
   // One table spans all the channel blocks if their runs would leave vectors half empty, or are short and it is small.
   static bool SpansBlocks(const NormShape& shape) {
     const Index run = shape.inner * shape.block_channels, table = run * shape.channel_blocks;
-    const Index most = std::clamp<Index>(32 * shape.examples * shape.outer, 1024, 4096);
-    return shape.channel_blocks > 1 && (run < 32 || shape.inner == 1 || (run <= 128 && table <= most));
+    const Index most = std::clamp<Index>(kEntriesPerRow * shape.examples * shape.outer, kSmallTable, kLargestTable);
+    return shape.channel_blocks > 1 && (run < 2 * kPanel || shape.inner == 1 || (run <= kShortRun && table <= most));
   }
 
   // Returns the size of a table.
@@ -65,9 +71,8 @@ class Tables {
     const Index pattern = spans_blocks_ ? shape_.channel_blocks * block_run : shape_.block_channels;
     norm_.runs = spans_blocks_ ? 1 : shape_.channel_blocks;
     norm_.run = norm_.runs == 1 ? shape_.size() : block_run;
-    // A table that is repeated to whole vectors must be used often enough to pay for making it.
     const Index whole = std::lcm(pattern, kPanel);
-    const bool repeats_pay = pattern < kPanel || (pattern < 256 && norm_.run >= 8 * whole);
+    const bool repeats_pay = pattern < kPanel || (pattern < kShortPattern && norm_.run >= kLeastRepeats * whole);
     norm_.period = std::min(repeats_pay ? whole : pattern, norm_.run);
     return norm_.runs * norm_.period;
   }
@@ -135,8 +140,8 @@ std::vector<double> Reduce(Team& team, const BatchNorm& norm, const Tables& tabl
                            FunctionRef<void(const Chunks::Chunk&, double*)> kernel) {
   const Chunks chunks(norm);
   const Index table = tables.padded_size(), channels = norm.shape.channels(), stride = RoundUp(kinds * table, kPanel);
-  const Index parts =
-      std::clamp<Index>(norm.shape.size() / (16 * table), 1, std::min<Index>(team.size(), chunks.count()));
+  const Index parts = std::clamp<Index>(norm.shape.size() / (kLeastPartTables * table), 1,
+                                        std::min<Index>(team.size(), chunks.count()));
   const Scratch scratch(parts * stride * sizeof(double), Type::kU8);
   team.For(parts, [&](Index part) {
     double* sums = scratch.as<double>() + part * stride;

@@ -42,29 +42,28 @@ void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep&
   ChooseMethod(conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
 }
 
-void BackThroughActivation(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
+void BackToSums(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
   const Index pixels = conv.geometry.outputs(), channels = conv.groups * conv.outputs;
-  const Index parts = std::clamp<Index>(pixels / 64, 1, team.size()), share = CeilDiv(pixels, parts);
-  const BiasSum dbias(gradients.dbias, channels, parts);
+  const Index parts = std::clamp<Index>(pixels / kLeastPartPixels, 1, team.size()), share = CeilDiv(pixels, parts);
+  const EpilogueSums sums(gradients.epilogue, channels, parts);
+  if (sums.Part(0, 0, gradients.dy, {gradients.dz}).IsEmpty()) return;
   team.Split(parts, [&](Index part, Team& own) {
     const Index first = std::min(pixels, part * share);
-    const auto rows = [&](Pointer array) { return Matrix{array, channels}.From(first, 0); };
-    BackThroughEpilogue(backend, own, conv.activation, rows(gradients.dy), rows(conv.kept), rows(gradients.dz),
-                        dbias.Part(part), std::min(share, pixels - first), channels);
+    BackThroughEpilogue(backend, own, conv.epilogue.From(first, 0),
+                        sums.Part(part, first, gradients.dy, Matrix{gradients.dz, channels}.From(first, 0)),
+                        std::min(share, pixels - first), channels);
   });
-  dbias.Finish();
+  sums.Finish();
 }
 
 }  // namespace
 
-void ConvOutput::Activate(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
-  const EpilogueStep steps[] = {ActivationStep{activation, bias, {kept + pixel * channels, step * channels}}};
-  block.column += channel;
-  ApplyEpilogue(backend, steps, block);
+void ConvOutput::Apply(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
+  ApplyEpilogue(backend, epilogue.From(pixel, channel, step), block);
 }
 
 void ConvOutput::Finish(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
-  Activate(backend, block, pixel, step, channel);
+  Apply(backend, block, pixel, step, channel);
   const Matrix out = At(pixel, step).From(block.row, channel + block.column);
   if (out.origin.data != block.sums.origin.data) backend.convert(block.sums, out, block.rows, block.columns);
 }
@@ -75,12 +74,12 @@ void Round(const Backend& backend, Type compute, Matrix from, float* to, Index r
       {from.origin, rows, columns, from.stride, 1, format, false, reinterpret_cast<char*>(to), columns * kWordBytes});
 }
 
-void ConvForward(const Backend& backend, Team& team, const Conv& conv, const float* bias, Pointer y) {
-  Convolve(backend, team, conv, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.activation, bias, conv.kept});
+void ConvForward(const Backend& backend, Team& team, const Conv& conv, Pointer y) {
+  Convolve(backend, team, conv, ForwardSweep(conv), {y, conv.groups * conv.outputs, conv.epilogue});
 }
 
 void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
-  if (conv.outputs && (gradients.dz || gradients.dbias)) BackThroughActivation(backend, team, conv, gradients);
+  if (conv.outputs) BackToSums(backend, team, conv, gradients);
   const Pointer dz = gradients.dz ? gradients.dz : gradients.dy;
   if (gradients.dx) Convolve(backend, team, conv, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
   const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
@@ -92,8 +91,8 @@ void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const Co
 double ConvWork(const Conv& conv) {
   double taps = conv.geometry.places();
   for (const Axis& axis : conv.geometry.axes) taps /= std::min(axis.input_dilation, std::max<Index>(axis.window, 1));
-  // A lane of the window kernels takes about as long as eight of a tile's.
-  if (conv.inputs == 1 && conv.outputs == 1) return 8 * (taps + 4) * conv.groups * conv.geometry.outputs();
+  if (conv.inputs == 1 && conv.outputs == 1)
+    return kLaneCost * (taps + kDepthwiseOutputCost) * conv.groups * conv.geometry.outputs();
   return conv.groups * ProductWork(conv.geometry.outputs(), conv.outputs, taps * conv.inputs);
 }
 

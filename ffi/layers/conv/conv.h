@@ -1,8 +1,8 @@
-// y = activation(convolution of x with kernel + bias), and its gradients.
+// y = epilogue(convolution of x with kernel), and its gradients.
 #pragma once
 
 #include "base/team.h"
-#include "kernels/backend.h"
+#include "gemm/gradient_sums.h"
 #include "layers/windows/geometry.h"
 
 namespace jax_xsmm {
@@ -11,19 +11,19 @@ struct Conv {
   Geometry geometry;
   Index groups, inputs, outputs;  // The last two are the channels of one group.
   Type compute;
-  bool exact;  // Whether the products must be summed directly.
-  Activation activation;
-  Pointer x, kernel;  // The kernel is [places, inputs, groups * outputs].
-  Pointer kept;       // Like y: what the derivative is a function of. Written as float32, if present.
+  bool exact;                   // Whether the products must be summed directly.
+  Pointer x = {}, kernel = {};  // The kernel is [places, inputs, groups * outputs].
+  Epilogue epilogue = {};       // Its rows are pixels.
 };
 
 struct ConvGradients {
   Pointer dy;
-  Pointer dz;                  // Like y. With an activation, it receives the gradient of the activation's input.
-  Pointer dx, dkernel, dbias;  // Each only if wanted. dx needs the kernel, and dkernel needs x.
+  Pointer dz;           // Like y. If the epilogue changes the gradient, it receives that of the sums.
+  Pointer dx, dkernel;  // Each only if wanted. dx needs the kernel, and dkernel needs x.
+  OperandGradients epilogue = {};
 };
 
-void ConvForward(const Backend& backend, Team& team, const Conv& conv, const float* bias, Pointer y);
+void ConvForward(const Backend& backend, Team& team, const Conv& conv, Pointer y);
 void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients);
 
 // What a pass costs if summed directly, in multiply-adds.

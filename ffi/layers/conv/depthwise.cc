@@ -29,8 +29,7 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
   const Scratch weights(places * channels + kPanel);
   Round(backend, sweep.compute, {sweep.kernel, channels}, weights.as(), places, channels);
   const Slide slide(sweep.geometry, channels, sweep.x, output.y, team.size());
-  const bool in_place =
-      output.y.type == Type::kF32 || (!output.bias && output.activation == Activation::kNone && places <= kLongSum);
+  const bool in_place = output.y.type == Type::kF32 || (output.epilogue.IsEmpty() && places <= kLongSum);
   team.For(slide.pieces(), [&](Index piece) {
     const Scratch buffer(!in_place * slide.longest() * channels);
     slide.Run(piece, [&](Window& window, Index pixel) {

@@ -8,10 +8,6 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kLongestPiece = 512;  // Outputs that are summed together.
-constexpr Index kLongestRun = 1024;   // Terms of one correlation, with which its inputs stay in the first cache.
-constexpr Index kLongestStride = 16;
-
 // A phase's taps are held in the order that the correlations read them: by line, by remainder, and as the image runs.
 class Filter {
  public:
@@ -46,13 +42,13 @@ class Filter {
     const Index start = width.Input(line.first, InImageOrder(0)), reach = (line.count - 1) * stride;
     // Taps at which all of the outputs meet padding are left out.
     const Index first_tap = std::max<Index>(-start - reach, 0), end_tap = std::min(width.taps, length - start);
-    const Index longest = std::min(kLongestRun, per_remainder_) + line.count;
+    const Index longest = std::min(kLongestCorrelation, per_remainder_) + line.count;
     const Scratch padded(longest * stride + kPanel), remainder((stride > 1) * longest);
     for (Index d = deep.first_tap; d < deep.end_tap; ++d) {
       for (Index h = high.first_tap; h < high.end_tap; ++h) {
         const Pointer x = sweep_.x + (phase_.Input(line, d, h, InImageOrder(0)) - start);
         for (Index first = first_tap, end; first < end_tap; first = end) {
-          end = std::min(end_tap, RoundUp(first + 1, kLongestRun * stride));
+          end = std::min(end_tap, RoundUp(first + 1, kLongestCorrelation * stride));
           Pad(x, length, start + first, reach + end - first, padded.as());
           for (Index tap = first; tap < std::min(end, first + stride); ++tap) {
             const Index taps = CeilDiv(end - tap, stride);
@@ -104,7 +100,7 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
         SumBlock block{{{sums}, 1}, 0, 0, line.count, 1};
         if (phase.width.output_step > 1)
           return output.Finish(backend, block, phase.Output(line), phase.width.output_step);
-        output.Activate(backend, block, phase.Output(line));
+        output.Apply(backend, block, phase.Output(line));
         backend.convert(block.sums, output.At(phase.Output(line)), 1, line.count);
       });
     });

@@ -10,10 +10,6 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kLongestLine = 96;       // Outputs that are finished together.
-constexpr Index kSummedPixels = 256;     // That a block of the kernel's gradient takes at once.
-constexpr Index kPairedWords = 1 << 20;  // Of x and dz together.
-
 // Elements between neighbours along each axis of an image.
 struct Pitches {
   Pitches(const Geometry& geometry, Index Axis::* size, Index channels)
@@ -54,7 +50,7 @@ class Forward {
     const Index slab = Slab();
     const Index slabs = CeilDiv(sweep_.outputs, slab), batch = sweep_.geometry.batch, sets = CeilDiv(batch, tile_.rows);
     const Index heights = phase_.height.outputs, lines = phase_.depth.outputs * heights, width = phase_.width.outputs;
-    const Index cuts = CeilDiv(4 * team.size(), sweep_.groups * slabs * sets * lines);
+    const Index cuts = CeilDiv(kLinesPerThread * team.size(), sweep_.groups * slabs * sets * lines);
     const Index piece = EvenPiece(width, std::min(kLongestLine, CeilDiv(width, cuts))), pieces = CeilDiv(width, piece);
     team.For(sweep_.groups * slabs * sets * lines * pieces, [&](Index task) {
       const auto next = [&](Index count) { return std::exchange(task, task / count) % count; };
@@ -90,8 +86,9 @@ class Forward {
 
   // The columns of the weights that stay in the second cache while all the images go by.
   Index Slab() const {
-    const Index fitting = L2Bytes() * 7 / 16 / (depth_ * SizeOf(sweep_.compute)) / (4 * kPanel) * (4 * kPanel);
-    return EvenPiece(sweep_.outputs, std::max(fitting, 4 * kPanel), 4 * kPanel);
+    const Index fitting =
+        Index(L2Bytes() * kBlockShareOfL2) / (depth_ * SizeOf(sweep_.compute)) / kWeightColumns * kWeightColumns;
+    return EvenPiece(sweep_.outputs, std::max(fitting, kWeightColumns), kWeightColumns);
   }
 
   // Taps lie in the weights as they do in the image.
@@ -215,7 +212,7 @@ class Gradient {
     const Index batch = CeilDiv(sweep_.geometry.batch, 1 + pairs), height = phase_.height.outputs,
                 width = phase_.width.outputs;
     const Index in_cache = std::min(kSummedPixels, L2Bytes() / 2 / (sweep_.outputs * kWordBytes));
-    const Index most = in_cache * std::clamp(team.size() / 2, 1, 8), pixels = EvenPiece(width, most);
+    const Index most = in_cache * std::clamp(team.size() / 2, 1, kMostThreadPairs), pixels = EvenPiece(width, most);
     const Index lines = EvenPiece(height, std::max<Index>(most / pixels, 1));
     const Index fitting = std::min(most / (lines * pixels), kPairedWords / (x_.image + dz_.image));
     const Index images = EvenPiece(batch, std::clamp<Index>(fitting, 1, CeilDiv(batch, part_.parts)));
@@ -327,10 +324,12 @@ bool ConvolvesInPlace(const Backend& backend, const Sweep& sweep, const WindowPh
   if (phase.IsPointwise() || phase.taps() == 0) return false;
   if (phase.taps() * sweep.inputs / ElementsPerWord(format) > kLongSum) return false;
   const Index run = (TapsAdjoin(sweep, phase.width) ? phase.width.taps : 1) * sweep.inputs / ElementsPerWord(format);
-  const Index slab_bytes = phase.taps() * sweep.inputs * std::min(sweep.outputs, 4 * kPanel) * SizeOf(sweep.compute);
+  const Index slab_bytes =
+      phase.taps() * sweep.inputs * std::min(sweep.outputs, kWeightColumns) * SizeOf(sweep.compute);
   const Index rows = TileOf(backend, sweep.compute).rows;
-  const bool fills_tiles = 3 * sweep.geometry.batch >= 2 * rows || phase.width.outputs >= 4 * rows;
-  return fills_tiles && run >= 3 && slab_bytes <= L2Bytes() * 5 / 8;
+  const bool fills_tiles =
+      sweep.geometry.batch >= kLeastTileShare * rows || phase.width.outputs >= kLeastLineTiles * rows;
+  return fills_tiles && run >= kLeastRun && slab_bytes <= L2Bytes() * kMostSlabShareOfL2;
 }
 
 bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const WindowPhase& phase,
@@ -338,15 +337,15 @@ bool AddsGradientInPlace(const Backend& backend, const Sweep& sweep, const Windo
   const Geometry& geometry = sweep.geometry;
   const Index words = sweep.groups * (geometry.inputs() * sweep.inputs + geometry.outputs() * sweep.outputs);
   // Whole images are interleaved, by each phase and by each part that takes any of their pixels.
-  const bool pairs_well = (geometry.batch % 2 == 0 || geometry.batch > 8) && words <= kPairedWords * geometry.batch &&
-                          geometry.outputs() <= 5 * phase.pixels() && geometry.batch >= 2 * part.parts;
+  const bool pairs_well = (geometry.batch % 2 == 0 || geometry.batch >= kLeastOddBatch) &&
+                          words <= kPairedWords * geometry.batch &&
+                          geometry.outputs() <= kMostPairedPhases * phase.pixels() && geometry.batch >= 2 * part.parts;
   const bool readable =
       sweep.compute == Type::kF32 ? sweep.x.type == Type::kF32 && part.dz.type == Type::kF32 : pairs_well;
   if (!readable || !KernelByColumns(backend, sweep.compute)) return false;
-  // Few outputs leave lanes empty, and the rows of many crowd a few sets of the cache.
-  const Index most_outputs = (phase.taps() == 1 ? 8 : 32) * kPanel;
+  const Index most_outputs = phase.taps() == 1 ? kMostPointwiseOutputs : kMostOutputs;
   const bool joins = TapsAdjoinInOrder(sweep, phase.width) && phase.width.segments.size() == 1;
-  return (joins ? phase.width.taps : 1) * sweep.inputs >= 3 && sweep.outputs > kStreamingRows &&
+  return (joins ? phase.width.taps : 1) * sweep.inputs >= kLeastRun && sweep.outputs > kStreamingRows &&
          sweep.outputs <= most_outputs;
 }
 

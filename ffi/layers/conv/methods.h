@@ -4,6 +4,7 @@
 #include "gemm/epilogue.h"
 #include "gemm/gradient_sums.h"
 #include "layers/conv/conv.h"
+#include "layers/conv/tuning.h"
 
 namespace jax_xsmm {
 
@@ -11,15 +12,13 @@ namespace jax_xsmm {
 struct ConvOutput {
   Pointer y;
   Index channels;
-  Activation activation = Activation::kNone;
-  const float* bias = nullptr;
-  Pointer kept = {};
+  Epilogue epilogue = {};
 
   // Rows of y from this pixel on, `step` pixels apart.
   Matrix At(Index pixel, Index step = 1) const { return {y + pixel * channels, step * channels}; }
   // The block's rows are those of At(pixel, step), and its columns count from `channel`.
-  void Activate(const Backend& backend, SumBlock block, Index pixel, Index step = 1, Index channel = 0) const;
-  // Activates, and then writes to y unless the sums are there.
+  void Apply(const Backend& backend, SumBlock block, Index pixel, Index step = 1, Index channel = 0) const;
+  // Applies the epilogue, and then writes to y unless the sums are there.
   void Finish(const Backend& backend, SumBlock block, Index pixel, Index step = 1, Index channel = 0) const;
 };
 
@@ -46,8 +45,9 @@ struct Method {
   void (*kernel_gradient)(const Backend&, Team&, const Sweep&, Pointer dz, Pointer dkernel);
 };
 
-// In how many rounds each part of the batch sums the kernel's gradient.
-constexpr Index Rounds(Index pixels, Index parts) { return 1 + pixels / (parts << 16); }
+// In how many rounds each part of the batch sums the kernel's gradient. Longer float32 sums lose digits.
+constexpr Index kRoundPixels = 1 << 16;
+constexpr Index Rounds(Index pixels, Index parts) { return 1 + pixels / (parts * kRoundPixels); }
 
 extern const Method kByPhases;   // Any convolution.
 extern const Method kDepthwise;  // One input and one output in each group.

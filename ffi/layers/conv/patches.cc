@@ -34,7 +34,7 @@ class Patches {
   // How many pixels stay in cache, or at least pay for a pass over the weights.
   Index BlockPixels(Index least) const {
     const Index bytes = Stride(depth()) * SizeOf(type_) + sweep_.outputs * kWordBytes;
-    return std::clamp<Index>(L2Bytes() / 3 / bytes, least, 1024);
+    return std::clamp<Index>(L2Bytes() / kPatchBlocksInL2 / bytes, least, kMostPatches);
   }
 
   // Calls body(first column of the patches, first place in the window, rows of the kernel).
@@ -109,14 +109,14 @@ void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const
   const Patches patches(backend, sweep, phase);
   const PhaseWeights weights(backend, team, sweep, patches.format(), patches.depth(),
                              [&](auto body) { patches.ForEachRun(body); });
-  const Index block = EvenPiece(phase.pixels(), patches.BlockPixels(96)), columns = sweep.outputs;
+  const Index block = EvenPiece(phase.pixels(), patches.BlockPixels(kLeastPatches)), columns = sweep.outputs;
   team.Split(CeilDiv(phase.pixels(), block), [&](Index index, Team& share) {
     const Index first = index * block, end = std::min(phase.pixels(), first + block);
     const Scratch rows(!patches.IsInPlace() * block * patches.Stride(patches.depth()), patches.type());
     const Scratch buffer(!phase.IsWhole() * block * columns);
     for (Index group = 0; group < sweep.groups; ++group) {
       const Index channel = group * columns;
-      const auto activate = [&](SumBlock& sums) { output.Activate(backend, sums, first, 1, channel); };
+      const auto epilogue = [&](SumBlock& sums) { output.Apply(backend, sums, first, 1, channel); };
       Gemm gemm{.rows = end - first,
                 .columns = columns,
                 .depth = patches.depth(),
@@ -124,7 +124,7 @@ void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const
                 .a = Operand::ByRows(patches.Gather(group, first, end, rows.pointer())),
                 .b = weights[group],
                 .out = {buffer.pointer(), columns}};
-      if (phase.IsWhole()) gemm.out = output.At(first).From(0, channel), gemm.epilogue = activate;
+      if (phase.IsWhole()) gemm.out = output.At(first).From(0, channel), gemm.epilogue = epilogue;
       Multiply(backend, share, gemm);
       if (phase.IsWhole()) continue;
       phase.ForEachLine(first, end, [&](const Line& line) {
@@ -142,7 +142,7 @@ void GatherTiles(const Backend& backend, Team& team, const Sweep& sweep, const W
   const Patches patches(backend, sweep, phase);
   const PhaseWeights weights(backend, team, sweep, patches.format(), patches.depth(),
                              [&](auto body) { patches.ForEachRun(body); });
-  const Index count = list.size(), block = EvenPiece(count, patches.BlockPixels(96) / kPixels);
+  const Index count = list.size(), block = EvenPiece(count, patches.BlockPixels(kLeastPatches) / kPixels);
   const Index stride = patches.Stride(patches.depth()), columns = sweep.outputs;
   team.Split(CeilDiv(count, block), [&](Index index, Team& share) {
     const TileList own = list.subspan(index * block, std::min(block, count - index * block));
@@ -172,8 +172,10 @@ void AddPhaseGradient(const Backend& backend, Team& team, const Sweep& sweep, co
   const Patches patches(backend, sweep, phase);
   const Index begin = phase.pixels() * part.index / part.parts, end = phase.pixels() * (part.index + 1) / part.parts;
   if (begin == end || patches.depth() == 0) return;
-  const Index block = EvenPiece(end - begin, team.size() > 1 ? std::clamp(128 * team.size(), 512, 2048)
-                                                             : std::min<Index>(patches.BlockPixels(128), 256));
+  const Index most = team.size() > 1
+                         ? std::clamp(kLeastGradientPatches * team.size(), kLeastSharedPatches, kMostSharedPatches)
+                         : std::min(patches.BlockPixels(kLeastGradientPatches), kMostGradientPatches);
+  const Index block = EvenPiece(end - begin, most);
   const Index channels = sweep.groups * sweep.outputs, stride = patches.Stride(patches.depth());
   const Index dz_stride = patches.Stride(sweep.outputs);
   const Scratch rows(!patches.IsInPlace() * block * stride, patches.type()),

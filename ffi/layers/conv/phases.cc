@@ -9,15 +9,14 @@ PhaseWeights::PhaseWeights(const Backend& backend, Team& team, const Sweep& swee
     : panel_stride_((depth / ElementsPerWord(format) | 1) * kPanel * ElementsPerWord(format)),
       panels_(CeilDiv(sweep.outputs, kPanel)),
       buffer_(sweep.groups * panels_ * panel_stride_, format == Format::kBf16Pairs ? Type::kBf16 : Type::kF32) {
-  constexpr Index kColumns = 4 * kPanel;
-  const Index pieces = CeilDiv(sweep.outputs, kColumns);
+  const Index pieces = CeilDiv(sweep.outputs, kWeightColumns);
   team.For(sweep.groups * pieces, [&](Index task) {
-    const Index group = task / pieces, column = task % pieces * kColumns;
+    const Index group = task / pieces, column = task % pieces * kWeightColumns;
     runs([&](Index row, Index place, Index count) {
       const Operand from = sweep.KernelAt(place, group).From(column, 0);
       const Pointer to = (*this)[group].From(column, row).data;
-      backend.pack({from.data, std::min(kColumns, sweep.outputs - column), count, from.outer_stride, from.depth_stride,
-                    format, true, to.as<char>(), panel_stride_ * SizeOf(to.type)});
+      backend.pack({from.data, std::min(kWeightColumns, sweep.outputs - column), count, from.outer_stride,
+                    from.depth_stride, format, true, to.as<char>(), panel_stride_ * SizeOf(to.type)});
     });
   });
 }
@@ -35,7 +34,9 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
   const Index rows = sweep.geometry.places() * sweep.inputs, columns = sweep.groups * sweep.outputs;
   const bool small = rows * columns * kWordBytes <= L2Bytes();
   const Index parts =
-      small ? PartsWithSums(std::clamp<Index>(sweep.geometry.outputs() / 64, 1, team.size()), rows * columns) : 1;
+      small ? PartsWithSums(std::clamp<Index>(sweep.geometry.outputs() / kLeastPartPixels, 1, team.size()),
+                            rows * columns)
+            : 1;
   const GradientSum total(dkernel, rows, columns, parts);
   const WindowPhases phases(sweep.geometry);
   // bfloat16 rounds more than that anyway, and its parts must be large enough to pair their images.

@@ -30,8 +30,9 @@ class Points {
 
 // How many tiles stay in cache, or at least pay for a pass over the weights.
 Index BlockTiles(const Sweep& sweep) {
-  const Index least = kPoints * sweep.inputs * sweep.outputs * kWordBytes > L2Bytes() ? 48 : 24;
-  return std::clamp<Index>(L2Bytes() / 2 / (kPoints * (sweep.inputs + sweep.outputs) * kWordBytes), least, 96);
+  const Index least =
+      kPoints * sweep.inputs * sweep.outputs * kWordBytes > L2Bytes() ? kLeastTilesOfLargeWeights : kLeastTiles;
+  return std::clamp<Index>(L2Bytes() / 2 / (kPoints * (sweep.inputs + sweep.outputs) * kWordBytes), least, kMostTiles);
 }
 
 // [points, panels, inputs, kPanel]
@@ -101,9 +102,8 @@ void TransformTiles(const Backend& backend, Team& team, const Sweep& sweep, cons
                 .out = y.AtPoint(point),
                 .run = run});
     });
-    constexpr Index kTogether = 8;  // Tiles whose outputs are still in the first cache when they are activated.
-    share.For(CeilDiv(count, kTogether), [&](Index piece) {
-      const Index begin = piece * kTogether, end = std::min(count, begin + kTogether);
+    share.For(CeilDiv(count, kFinishedTiles), [&](Index piece) {
+      const Index begin = piece * kFinishedTiles, end = std::min(count, begin + kFinishedTiles);
       for (Index tile = begin; tile < end; ++tile) {
         backend.windows.winograd(Winograd::kOutput, y.OfTile(tile),
                                  tiles.Outputs(tiles[own[tile]], output.y, sweep.outputs), sweep.outputs);
@@ -112,7 +112,7 @@ void TransformTiles(const Backend& backend, Team& team, const Sweep& sweep, cons
         const Index lines = done.columns == tiles.width.output ? 1 : done.rows;
         for (Index line = 0; line < lines; ++line) {
           const Index pixel = tiles.FirstPixel(done) + line * tiles.width.output;
-          output.Activate(backend, {output.At(pixel), 0, 0, done.rows * done.columns / lines, sweep.outputs}, pixel);
+          output.Apply(backend, {output.At(pixel), 0, 0, done.rows * done.columns / lines, sweep.outputs}, pixel);
         }
       });
     });
@@ -167,7 +167,8 @@ bool TransformedGradient(const Backend& backend, Team& team, const Sweep& sweep,
   const Index tiles = Tiles(sweep.geometry).count, size = sweep.inputs * sweep.outputs,
               point_stride = PaddedStride(size);
   const bool small = kPoints * size * kWordBytes <= 2 * L2Bytes();
-  const Index parts = small ? PartsWithSums(std::clamp<Index>(tiles / 16, 1, team.size()), kPoints * size) : 1;
+  const Index parts =
+      small ? PartsWithSums(std::clamp<Index>(tiles / kLeastPartTiles, 1, team.size()), kPoints * size) : 1;
   const Index rounds = Rounds(tiles * kTileSide * kTileSide, parts), shares = parts * rounds;
   const Scratch all_sums(parts * kPoints * point_stride);
   const GradientSum total(dkernel, 9 * sweep.inputs, sweep.outputs, parts);
@@ -177,13 +178,12 @@ bool TransformedGradient(const Backend& backend, Team& team, const Sweep& sweep,
     const auto write = [&](Index round, Matrix sums) {
       const Index share = part * rounds + round;
       SumPoints(backend, own, sweep, dz, tiles * share / shares, tiles * (share + 1) / shares,
-                small ? BlockTiles(sweep) : 128, points);
-      constexpr Index kPiece = 1024;
-      own.For(CeilDiv(size, kPiece), [&](Index piece) {
-        float* const places = sums.origin.as<float>() + piece * kPiece;
-        const Index count = std::min(kPiece, size - piece * kPiece);
+                small ? BlockTiles(sweep) : kGradientTilesOfLargeWeights, points);
+      own.For(CeilDiv(size, kTransformedPiece), [&](Index piece) {
+        float* const places = sums.origin.as<float>() + piece * kTransformedPiece;
+        const Index count = std::min(kTransformedPiece, size - piece * kTransformedPiece);
         backend.windows.winograd(Winograd::kKernelGradient,
-                                 {points.origin.as<float>(), piece * kPiece, 6 * point_stride, point_stride},
+                                 {points.origin.as<float>(), piece * kTransformedPiece, 6 * point_stride, point_stride},
                                  {places, 0, 3 * size, size}, count);
         for (Index place = 0; place < 9; ++place) {
           if (!backend.guard.are_finite(places + place * size, count)) finite = false;
@@ -214,12 +214,10 @@ bool WinogradPays(const Sweep& sweep) {
   if (depth.input != 1 || depth.output != 1 || depth.window != 1 || depth.padding != 0) return false;
   if (!fits(geometry.axes[1]) || !fits(geometry.axes[2]) || sweep.groups != 1 || geometry.inputs() == 0) return false;
   if (sweep.inputs == 0 || sweep.outputs == 0) return false;
-  // In multiply-adds: transforming one channel of one point, and one weight, and gathering one element of a patch.
-  constexpr double kTransform = 12, kWeight = 32, kGather = 3;
   const double inputs = sweep.inputs, outputs = RoundUp(sweep.outputs, kPanel), tiles = Tiles(geometry).count;
-  const double per_point =
-      (tiles + kWeight) * inputs * outputs + tiles * kTransform * (RoundUp(sweep.inputs, kPanel) + outputs);
-  return kPoints * per_point < 9.0 * geometry.outputs() * inputs * (outputs + kGather);
+  const double per_point = (tiles + kWeightTransformCost) * inputs * outputs +
+                           tiles * kTransformCost * (RoundUp(sweep.inputs, kPanel) + outputs);
+  return kPoints * per_point < 9.0 * geometry.outputs() * inputs * (outputs + kGatherCost);
 }
 
 constinit const Method kWinograd = {Convolve, KernelGradient};

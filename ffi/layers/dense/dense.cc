@@ -9,10 +9,9 @@
 
 namespace jax_xsmm {
 
-void DenseForward(const Backend& backend, Team& team, const Dense& dense, const float* bias, Pointer y) {
+void DenseForward(const Backend& backend, Team& team, const Dense& dense, Pointer y) {
   const Weights weights(backend, team, dense.kernel, {dense.inputs, dense.outputs});
-  const EpilogueStep steps[] = {ActivationStep{dense.activation, bias, {dense.kept, dense.outputs}}};
-  const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, steps, block); };
+  const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, dense.epilogue, block); };
   Multiply(backend, team,
            {.rows = dense.rows,
             .columns = dense.outputs,
@@ -26,7 +25,14 @@ void DenseForward(const Backend& backend, Team& team, const Dense& dense, const 
 
 namespace {
 
-// The backward pass, over chunks of rows: dz = dy * derivative is made once for each, and feeds all three gradients.
+constexpr Index kLeastPartRows = 64;                         // That pay for a weight gradient of their own.
+constexpr Index kLargeChunk = 4 << 20;                       // Elements of dz that large weights take at once,
+constexpr Index kLeastLargeRows = 1024;                      // in at least this many rows.
+constexpr Index kLeastSmallRows = 64, kMostSmallRows = 512;  // Of a chunk that stays in cache.
+constexpr Index kLeastChunk = 16384;                         // Elements of x and dz that pay for planning the products.
+
+// The backward pass, over chunks of rows: dz, the gradient of the sums, is made once for each, and feeds all three
+// gradients.
 //
 // Weights that fit a core's cache give too little work to share, so each thread then takes rows of its own, in chunks
 // that stay in that cache, and sums its own weight gradient. Larger weights are shared out by the products themselves.
@@ -37,7 +43,7 @@ class Backward {
         dense_(dense),
         gradients_(gradients),
         small_(dense.inputs * dense.outputs * kWordBytes <= L2Bytes() / 3),
-        parts_(small_ ? PartsWithSums(std::clamp<Index>(dense.rows / 64, 1, team.size()),
+        parts_(small_ ? PartsWithSums(std::clamp<Index>(dense.rows / kLeastPartRows, 1, team.size()),
                                       gradients.dkernel ? dense.inputs * dense.outputs : 0)
                       : 1),
         part_rows_(CeilDiv(dense.rows, parts_)),
@@ -45,19 +51,20 @@ class Backward {
         transposed_(backend, team, dense.kernel.Transposed(), {dense.outputs, dense.inputs}, TransposedFormat()),
         dkernel_(gradients.dkernel, gradients.transposes_dkernel ? dense.outputs : dense.inputs,
                  gradients.transposes_dkernel ? dense.inputs : dense.outputs, parts_, chunk_rows_ == dense.rows),
-        dbias_(gradients.dbias, dense.outputs, parts_) {}
+        epilogue_(gradients.epilogue, dense.outputs, parts_) {}
 
   void Run(Team& team) const {
     team.Split(parts_, [&](Index part, Team& share) { RunPart(part, share); });
     dkernel_.Finish(backend_, team);
-    dbias_.Finish();
+    epilogue_.Finish();
   }
 
  private:
   Index ChunkLimit() const {
-    if (!small_) return std::max<Index>((4 << 20) / (dense_.outputs + 1), 1024);
-    const Index narrow = 16384 / (dense_.inputs + dense_.outputs + 1);  // Enough to pay for planning the products.
-    return std::max(std::clamp<Index>(L2Bytes() / 4 / kWordBytes / (dense_.outputs + 1), 64, 512), narrow);
+    if (!small_) return std::max<Index>(kLargeChunk / (dense_.outputs + 1), kLeastLargeRows);
+    const Index narrow = kLeastChunk / (dense_.inputs + dense_.outputs + 1);
+    return std::max(
+        std::clamp<Index>(L2Bytes() / 4 / kWordBytes / (dense_.outputs + 1), kLeastSmallRows, kMostSmallRows), narrow);
   }
 
   std::optional<Format> TransposedFormat() const {
@@ -68,18 +75,15 @@ class Backward {
   void RunPart(Index part, Team& team) const {
     const Index inputs = dense_.inputs, outputs = dense_.outputs;
     const Index first = std::min(dense_.rows, part * part_rows_), end = std::min(dense_.rows, first + part_rows_);
-    const bool makes_dz = dense_.activation != Activation::kNone && (gradients_.dx || dkernel_);
+    const bool makes_dz = dense_.epilogue.ChangesGradient() && (gradients_.dx || dkernel_);
     const Index dz_stride = outputs < kShortRow ? outputs : PaddedStride(outputs);
     const Scratch dz_buffer(makes_dz * chunk_rows_ * dz_stride, dense_.compute);
-    double* const dbias = dbias_.Part(part);
     Index row = first;
     do {  // Even with no rows, which leaves zeros in dkernel.
       const Index rows = std::min(chunk_rows_, end - row);
-      const Matrix made{dz_buffer.pointer(), dz_stride}, dy = Matrix{gradients_.dy, outputs}.From(row, 0);
-      const Matrix kept = Matrix{dense_.kept, outputs}.From(row, 0);
-      if (makes_dz || dbias)
-        BackThroughEpilogue(backend_, team, dense_.activation, dy, kept, made, dbias, rows, outputs);
-      const Matrix dz = makes_dz ? made : dy;
+      const EpilogueGradients own = epilogue_.Part(part, row, gradients_.dy, {dz_buffer.pointer(), dz_stride});
+      BackThroughEpilogue(backend_, team, dense_.epilogue.From(row, 0), own, rows, outputs);
+      const Matrix dz = makes_dz ? own.dsums : own.dy;
       if (gradients_.dx) {
         Multiply(backend_, team,
                  {.rows = rows,
@@ -113,7 +117,7 @@ class Backward {
   const Index parts_, part_rows_, chunk_rows_;
   const Weights transposed_;
   const GradientSum dkernel_;
-  const BiasSum dbias_;
+  const EpilogueSums epilogue_;
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ class Floats {
   const float* const data_;
 };
 
-void Write(const Backend& backend, SmallProducts products, Pointer out, std::span<const EpilogueStep> steps = {}) {
+void Write(const Backend& backend, SmallProducts products, Pointer out, const Epilogue& epilogue = {}) {
   if (!out) return;
   const Index size = products.members * products.rows * products.columns;
   const bool in_place = out.type == Type::kF32;
@@ -39,7 +39,7 @@ void Write(const Backend& backend, SmallProducts products, Pointer out, std::spa
   SumBlock block{{in_place ? out : buffer.pointer()}, 0, 0, 1, size};
   products.c = block.sums.origin.as<float>();
   backend.multiply_small(products);
-  ApplyEpilogue(backend, steps, block);
+  ApplyEpilogue(backend, epilogue, block);
   if (!in_place) backend.convert(block.sums, {out}, 1, size);
 }
 
@@ -47,14 +47,15 @@ void Write(const Backend& backend, SmallProducts products, Pointer out, std::spa
 
 bool IsTiny(Index rows, Index inputs, Index outputs) {
   const auto [least, most] = std::minmax({rows, inputs, outputs});
-  return least > 0 && most <= kSmallDepth && rows * inputs * outputs <= 1 << 14;
+  return least > 0 && most <= kSmallDepth && rows * inputs * outputs <= kMostMemberWork;
 }
 
-void MembersForward(const Backend& backend, const Dense& dense, const Members& members, const float* bias, Pointer y) {
+void MembersForward(const Backend& backend, const Dense& dense, const Members& members, Pointer y) {
   const Index rows = dense.rows, inputs = dense.inputs, outputs = dense.outputs;
   const Floats x(backend, dense.x, dense.compute, rows * inputs, members.count, members.share_x);
   const Floats kernel(backend, dense.kernel.data, dense.compute, inputs * outputs, members.count, members.share_kernel);
-  const EpilogueStep steps[] = {ActivationStep{.activation = dense.activation, .kept = {dense.kept}}};
+  Epilogue rest = dense.epilogue;
+  rest.bias = nullptr;  // The products start from it.
   Write(backend,
         {members.count,
          rows,
@@ -62,21 +63,27 @@ void MembersForward(const Backend& backend, const Dense& dense, const Members& m
          inputs,
          x.By(inputs, 1),
          kernel.By(dense.kernel.outer_stride, dense.kernel.depth_stride),
-         {bias, members.share_bias ? 0 : outputs},
+         {dense.epilogue.bias, members.share_bias ? 0 : outputs},
          nullptr},
-        y, steps);
+        y, rest);
 }
 
 void MembersBackward(const Backend& backend, const Dense& dense, const Members& members,
                      const DenseGradients& gradients) {
   const Index count = members.count, rows = dense.rows, inputs = dense.inputs, outputs = dense.outputs;
-  const Index size = rows * outputs, runs = members.share_dy || (dense.kept && members.share_kept) ? count : 1;
+  const Pointer kept = dense.epilogue.kept.origin;
+  const Index size = rows * outputs, runs = members.share_dy || (kept && members.share_kept) ? count : 1;
   const Scratch exact(count * size);
-  backend.activation_gradient(dense.activation, {gradients.dy, members.share_dy ? 0 : size},
-                              {dense.kept, members.share_kept ? 0 : size}, {exact.pointer(), size}, nullptr, runs,
-                              count * size / runs);
+  const auto each = [&](Pointer array, bool shared = false) { return Matrix{array, shared ? 0 : size}; };
+  backend.epilogue_gradient({.activation = dense.epilogue.activation,
+                             .gate = each(dense.epilogue.gate.origin),
+                             .kept = each(kept, members.share_kept)},
+                            {each(gradients.dy, members.share_dy), each(exact.pointer()),
+                             each(gradients.epilogue.dresidual), each(gradients.epilogue.dgate)},
+                            runs, count * size / runs);
   const float one = 1;
-  Write(backend, {count, 1, outputs, rows, {&one, 0}, {exact.as(), size, 1, outputs}, {}, nullptr}, gradients.dbias);
+  Write(backend, {count, 1, outputs, rows, {&one, 0}, {exact.as(), size, 1, outputs}, {}, nullptr},
+        gradients.epilogue.dbias);
 
   const Floats dz(backend, exact.pointer(), dense.compute, size, count, false);
   const Floats kernel(backend, dense.kernel.data, dense.compute, inputs * outputs, count, members.share_kernel);

@@ -5,6 +5,9 @@
 
 namespace jax_xsmm {
 
+constexpr Index kMostMemberWork = 1 << 14;   // Multiply-adds.
+constexpr Index kMembersElements = 1 << 14;  // Of the arrays of those that run together, which stay in cache.
+
 // Whether members of this shape do better together than one by one.
 bool IsTiny(Index rows, Index inputs, Index outputs);
 
@@ -19,8 +22,9 @@ struct Members {
   bool share_x, share_kernel, share_bias, share_kept, share_dy;
 };
 
-// The kernel must be a plain matrix, or the transpose of one.
-void MembersForward(const Backend& backend, const Dense& dense, const Members& members, const float* bias, Pointer y);
+// The kernel must be a plain matrix, or the transpose of one. There must be no scale, and no residual or gate that is
+// shared.
+void MembersForward(const Backend& backend, const Dense& dense, const Members& members, Pointer y);
 void MembersBackward(const Backend& backend, const Dense& dense, const Members& members,
                      const DenseGradients& gradients);
 

@@ -188,7 +188,8 @@ class Backward {
         return buffer.From(first + row, unit).origin.as<float>();
       };
       const Index position = sequences.Position(at.first + row, at.step), output = position * layer_.hidden + unit;
-      if (!layer_.projected) sequences.Fetch(at.first + row, at.step - 1, gradients_.dh + unit, layer_.hidden, units);
+      if (!layer_.projected)
+        sequences.FetchStep(at.first + row, at.step - 1, gradients_.dh + unit, layer_.hidden, units);
       if (fetches_records) sequences.FetchRecord(at.first + row, at.step - 1, unit, units);
       at.phase->gradient({.units = units,
                           .hidden = layer_.hidden,
@@ -241,7 +242,7 @@ class Backward {
     };
     if (dkernel_) {
       sequences.ForEach(part.team, chunk, [&](Index row, Index step, Index place) {
-        sequences.Fetch(row + 2, step, layer_.x, inputs);
+        sequences.FetchStep(row + 2, step, layer_.x, inputs, inputs);
         backend_.convert({layer_.x + sequences.Position(row, step) * inputs}, buffers.gathered.From(place, 0), 1,
                          inputs);
       });
@@ -249,7 +250,7 @@ class Backward {
     }
     if (drecurrent_kernel_) {
       sequences.ForEach(part.team, chunk, [&](Index row, Index step, Index place) {
-        sequences.Fetch(row + 2, step - 1, layer_.h, layer_.h_size());
+        sequences.FetchStep(row + 2, step - 1, layer_.h, layer_.h_size(), layer_.h_size());
         CopyEnteringState(sequences, row, step, buffers.gathered.From(place, 0));
       });
       for (const Phase& phase : phases_) {
@@ -262,7 +263,7 @@ class Backward {
     part.start = Start::kAdd;
     const auto add_rows = [&](Matrix terms, Index columns, const BiasSum& total) {
       if (double* const sums = total.Part(part.index)) {
-        BackThroughEpilogue(backend_, part.team, Activation::kNone, terms, {}, {}, sums, chunk.rows(), columns);
+        BackThroughEpilogue(backend_, part.team, {}, {.dy = terms, .dbias = sums}, chunk.rows(), columns);
       }
     };
     add_rows(buffers.da, width_, dbias_);
@@ -295,7 +296,7 @@ class Backward {
               .b = kernel_.From(0, 0),
               .out = buffers.gathered});
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
-      sequences.Fetch(row + 2, step, gradients_.dx, inputs);
+      sequences.FetchStep(row + 2, step, gradients_.dx, inputs, inputs);
       backend_.convert(dx.From(place, 0), {gradients_.dx + sequences.Position(row, step) * inputs}, 1, inputs);
     });
   }

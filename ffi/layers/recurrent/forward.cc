@@ -90,7 +90,7 @@ class Forward {
   void MultiplyInputs(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Matrix x, Matrix a) const {
     const Index inputs = layer_.inputs, hidden = layer_.hidden;
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {
-      sequences.Fetch(row + 2, step, layer_.x, inputs);
+      sequences.FetchStep(row + 2, step, layer_.x, inputs, inputs);
       const Pointer own = layer_.x + sequences.Position(row, step) * inputs;
       if (!layer_.HasKernel()) {
         backend_.convert({own}, a.From(place, 0), 1, inputs);
@@ -135,7 +135,7 @@ class Forward {
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index position = sequences.Position(row, step), output = position * hidden + unit;
-          if (!layer_.projected) sequences.Fetch(row, step + 1, layer_.h + unit, hidden, units);
+          if (!layer_.projected) sequences.FetchStep(row, step + 1, layer_.h + unit, hidden, units);
           if (records.empty()) sequences.FetchRecord(row, step + 1, unit, units);
           phase.step({.units = units,
                       .hidden = hidden,

@@ -10,8 +10,14 @@
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kRowsTogether = 192;  // More would push the state and the gates of a step out of cache.
-constexpr double kWorkPerMeeting = 3.3e5;
+constexpr Index kRowsTogether = 192;       // More would push the state and the gates of a step out of cache.
+constexpr double kWorkPerMeeting = 3.3e5;  // Multiply-adds that outweigh threads waiting for each other.
+constexpr Index kLeastChunkRows = 192, kMostChunkRows = 512, kChunksInL2 = 3;
+constexpr Index kCachesOfLargeWeights = 4;
+// Each pass over the weights should serve a tile's rows, unless that would leave even a few threads idle.
+constexpr Index kTileRows = 8, kFewThreads = 4;
+// Weights that only just outgrow a cache are fetched behind the work of enough rows, which beats meeting every step.
+constexpr Index kMostStreamedCaches = 2, kLeastStreamingRows = 16;
 
 Index RecurrentWeights(const Recurrent& layer) {
   return (layer.h_size() * layer.cell.gates + layer.projected) * layer.hidden;
@@ -21,7 +27,8 @@ Index RecurrentWeights(const Recurrent& layer) {
 Index ChunkRows(const Recurrent& layer) {
   const Index row_bytes = (layer.inputs + (layer.cell.gates + 1) * layer.hidden + 1) * kWordBytes;
   const Index weight_bytes = row_bytes * layer.hidden;
-  return weight_bytes > 4 * L2Bytes() ? 512 : std::clamp<Index>(L2Bytes() / 3 / row_bytes, 192, 512);
+  if (weight_bytes > kCachesOfLargeWeights * L2Bytes()) return kMostChunkRows;
+  return std::clamp(L2Bytes() / kChunksInL2 / row_bytes, kLeastChunkRows, kMostChunkRows);
 }
 
 }  // namespace
@@ -132,10 +139,9 @@ Batch::Batch(const Backend& backend, const Recurrent& layer, int threads, Index 
 
   const Index element_bytes = layer.compute == Type::kBf16 && backend.Find(DotKind::kBf16) ? 2 : 4;
   const Index caches = CeilDiv(RecurrentWeights(layer) * element_bytes + 1, L2Bytes());
-  // Each pass over the weights should serve a tile's rows, unless that would leave even a few threads idle.
-  const Index worthwhile = std::max<Index>({layer.rows / 8, std::min<Index>(layer.rows / 2, 4), 1});
-  // Weights that only just outgrow a cache are fetched behind the work of enough rows, which beats meeting every step.
-  const Index streaming = caches <= 2 ? std::min<Index>(threads, layer.rows / 16) : 0;
+  const Index worthwhile = std::max<Index>({layer.rows / kTileRows, std::min(layer.rows / 2, kFewThreads), 1});
+  const Index streaming =
+      caches <= kMostStreamedCaches ? std::min<Index>(threads, layer.rows / kLeastStreamingRows) : 0;
   const Index all_lanes = std::clamp<Index>(std::max(threads / caches, streaming), 1, worthwhile);
   parts_ = PartsWithSums(all_lanes, summed_weights), lanes_ = all_lanes / parts_;
   format_ = Weights::FormatFor(backend, layer.compute, CeilDiv(layer.rows, all_lanes));

@@ -45,14 +45,15 @@ class Sequences {
     const Index size = layer_.cell.slots * layer_.hidden;
     return layer_.record + (step * layer_.rows + rows_[row].index) * size;
   }
-  // Rows lie too far apart for a core's own prefetcher. This fetches a step's element of a sequence with `width`
-  // features, or `count` of them, if there is such a step. GCC drops a call that only fetches, unless it is inlined.
-  [[gnu::always_inline]] void Fetch(Index row, Index step, Pointer sequence, Index width, Index count = -1) const {
-    if (sequence && Takes(row, step)) FetchLines(sequence + Position(row, step) * width, count < 0 ? width : count);
+  // Rows lie too far apart for a core's own prefetcher. This fetches `count` features of a step's element of a sequence
+  // that has `width`, if there is such a step.
+  [[gnu::always_inline]] void FetchStep(Index row, Index step, Pointer sequence, Index width, Index count) const {
+    if (sequence && Takes(row, step))
+      Fetch((sequence + Position(row, step) * width).data, count * SizeOf(sequence.type));
   }
   [[gnu::always_inline]] void FetchRecord(Index row, Index step, Index unit, Index units) const {
     for (Index slot = 0; slot < layer_.cell.slots && layer_.record && Takes(row, step); ++slot) {
-      FetchLines({Record(row, step) + slot * layer_.hidden + unit}, units);
+      Fetch(Record(row, step) + slot * layer_.hidden + unit, units * kWordBytes);
     }
   }
   // The records of a step, for a product to fetch meanwhile; empty unless those of these rows are one range.
@@ -79,10 +80,6 @@ class Sequences {
     bool cut;  // By its own reset, or by that of a step skipped just before it.
   };
 
-  [[gnu::always_inline]] static void FetchLines(Pointer first, Index elements) {
-    for (Index i = 0; i < elements * SizeOf(first.type); i += kLineBytes)
-      __builtin_prefetch(first.as<char>() + i, 0, 2);
-  }
   bool Takes(Index row, Index step) const { return row < count() && step >= 0 && step < rows_[row].length; }
   void ListTakenSteps();
   const Step& Taken(Index row, Index step) const { return taken_[row * (rows_[0].length + 1) + step]; }

@@ -12,11 +12,12 @@ struct RowMethod {
   void (*backward)(const Backend&, Team&, const RowNorm&, const RowNormGradients&);
 };
 
-extern const RowMethod kByRows;      // For rows that lie without gaps.
-extern const RowMethod kByChannels;  // Each example goes through batch norm's passes while it is in cache.
+extern const RowMethod kByRows;         // For rows without gaps, in which each channel has one element.
+extern const RowMethod kChannelsFirst;  // Where SuitsChannelsFirst.
+extern const RowMethod kByChannels;     // Each example goes through batch norm's passes while it is in cache.
 
-// Whether each channel has one element, or else enough to fill vectors, in a row that is one block.
-bool SuitsRows(const RowNorm& norm);
+// Whether each channel has enough pixels to fill vectors, in a group without gaps that is one block.
+bool SuitsChannelsFirst(const RowNorm& norm);
 
 inline RowStatistics StatisticsOf(double mean, double variance, float epsilon) {
   return {float(mean), float(mean - float(mean)), float(1 / std::sqrt(variance + epsilon))};

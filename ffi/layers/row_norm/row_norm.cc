@@ -7,7 +7,10 @@
 namespace jax_xsmm {
 namespace {
 
-const RowMethod& MethodFor(const RowNorm& norm) { return SuitsRows(norm) ? kByRows : kByChannels; }
+const RowMethod& MethodFor(const RowNorm& norm) {
+  if (norm.outer == 1 && norm.inner == 1) return kByRows;
+  return SuitsChannelsFirst(norm) ? kChannelsFirst : kByChannels;
+}
 
 }  // namespace
 

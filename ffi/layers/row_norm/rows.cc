@@ -1,5 +1,7 @@
 // Each pass takes a block that stays in the first cache: some whole rows, or a segment of a long one. Threads share the
 // segments of a row when rows are few.
+#include "layers/row_norm/rows.h"
+
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -7,17 +9,13 @@
 #include "base/scratch.h"
 #include "gemm/blocking.h"
 #include "gemm/gradient_sums.h"
-#include "layers/row_norm/methods.h"
 
 namespace jax_xsmm {
 namespace {
 
-constexpr Index kBlock = 2048, kBlockRows = 64;
 constexpr Index kBlocksPerTask = 16;
-// A channel's float32 sum takes at most 64 terms in a row before it is added to one in double precision. With four
-// lanes, the pixels of one image are already 32 of them.
-constexpr Index kExamplesInFloat32 = 64, kImagesInFloat32 = 8, kMostInner = 256;
-constexpr Index kLargestGroup = 2 * kBlock;  // Of an image. It is never cut, and longer float32 sums lose digits.
+constexpr Index kLeastLongRows = 8;  // That pay for gradients of their own.
+constexpr Index kExamplesInFloat32 = 64;
 
 // Part of an array as float32: where it lies, or else in a buffer.
 class Floats {
@@ -39,17 +37,15 @@ class Floats {
   const Scratch buffer_;
 };
 
-struct Cut {
-  explicit Cut(const RowNorm& norm)
-      : rows(norm.examples * norm.groups),
-        segment(norm.inner == 1 ? EvenPiece(norm.width(), kBlock, kPanel) : norm.row_size()),
+struct Cut : RowLayout {
+  Cut(const RowNorm& norm, const RowLayout& layout)
+      : RowLayout(layout),
+        rows(norm.examples * norm.groups),
         segments(CeilDiv(norm.row_size(), segment)),
-        block_rows(
-            std::clamp<Index>(kBlock / norm.row_size(), 1,
-                              norm.inner == 1 ? kBlockRows : std::min(kBlockRows / norm.width(), kImagesInFloat32))),
+        block_rows(std::clamp<Index>(kBlock / norm.row_size(), 1, most_rows)),
         task_rows(block_rows * CeilDiv(kBlocksPerTask, segments)) {}
 
-  const Index rows, segment, segments, block_rows, task_rows;
+  const Index rows, segments, block_rows, task_rows;
 };
 
 struct Block {
@@ -57,6 +53,7 @@ struct Block {
         const RowStatistics* statistics, Pointer result = {})
       : backend(backend),
         norm(norm),
+        cut(cut),
         column(segment * cut.segment),
         start(row * norm.row_size() + column),
         size(count * std::min(cut.segment, norm.row_size() - column)),
@@ -76,32 +73,24 @@ struct Block {
   T* Column(T* channels) const {
     return channels ? channels + column : nullptr;
   }
-  // The same elements, as the rows that meet the scale and bias: in an image, each channel is one.
-  Rows Channels() const {
-    if (norm.inner == 1) return rows;
-    const Index width = norm.width();
-    for (Index row = 0; row < rows.count; ++row) std::fill_n(repeated + row * width, width, rows.statistics[row]);
-    Rows channels = rows;
-    channels.count *= width, channels.width = norm.inner, channels.statistics = repeated, channels.is_channel = true;
-    channels.group *= width, channels.groups = norm.channels, channels.group_stride = 1;
-    return channels;
-  }
+  Rows Scaled() const { return cut.scaled(norm, rows, room); }
   void Normalize(float* z) const {
-    backend.rows.normalize(Channels(), Floats(backend, norm.residual + start, size, true).data(), z);
+    backend.rows.normalize(Scaled(), Floats(backend, norm.residual + start, size, true).data(), z);
   }
 
   const Backend& backend;
   const RowNorm& norm;
+  const Cut& cut;
   const Index column, start, size;
   const Floats x;
   const Rows rows;
-  mutable RowStatistics repeated[kBlockRows];
+  mutable RowStatistics room[kBlockRows];
 };
 
 class Forward {
  public:
-  Forward(const Backend& backend, const RowNorm& norm, float epsilon, Pointer y)
-      : backend_(backend), norm_(norm), cut_(norm), epsilon_(epsilon), y_(y) {}
+  Forward(const Backend& backend, const RowNorm& norm, const RowLayout& layout, float epsilon, Pointer y)
+      : backend_(backend), norm_(norm), cut_(norm, layout), epsilon_(epsilon), y_(y) {}
 
   void Run(Team& team) const {
     team.Split(CeilDiv(cut_.rows, cut_.task_rows), [&](Index task, Team& share) {
@@ -176,7 +165,7 @@ class Forward {
     const Floats y(backend_, y_ + block.start, block.size, false);
     block.Normalize(y.data());
     if (norm_.activation != Activation::kNone)
-      backend_.activate(norm_.activation, {{y.data()}}, nullptr, {}, 1, block.size);
+      backend_.epilogue({.activation = norm_.activation}, {{y.data()}}, 1, block.size);
     y.Write();
   }
 
@@ -198,9 +187,10 @@ class Dz {
     const Matrix kept{made_.pointer()};
     block.Normalize(made_.as());
     if (activation != Activation::kRelu && !block.backend.activations[int(activation)].keeps_input) {
-      block.backend.activate(activation, kept, nullptr, {}, 1, block.size);
+      block.backend.epilogue({.activation = activation}, kept, 1, block.size);
     }
-    block.backend.activation_gradient(activation, {dy + block.start}, kept, kept, nullptr, 1, block.size);
+    block.backend.epilogue_gradient({.activation = activation, .kept = kept}, {{dy + block.start}, kept}, 1,
+                                    block.size);
   }
 
   float* data() const { return dy_.data() ? dy_.data() : made_.as(); }
@@ -212,14 +202,14 @@ class Dz {
 
 class Backward {
  public:
-  Backward(const Backend& backend, const RowNorm& norm, const RowNormGradients& gradients, int threads)
+  Backward(const Backend& backend, const RowNorm& norm, const RowLayout& layout, const RowNormGradients& gradients,
+           int threads)
       : backend_(backend),
         norm_(norm),
         gradients_(gradients),
-        cut_(norm),
-        parts_(std::clamp<Index>(cut_.rows / (cut_.segments == 1 ? cut_.block_rows : 8), 1, threads)),
-        rows_in_float32_((norm.inner == 1 ? kExamplesInFloat32 : kImagesInFloat32) * norm.groups / cut_.block_rows *
-                         cut_.block_rows),
+        cut_(norm, layout),
+        parts_(std::clamp<Index>(cut_.rows / (cut_.segments == 1 ? cut_.block_rows : kLeastLongRows), 1, threads)),
+        rows_in_float32_(layout.examples_in_float32 * norm.groups / cut_.block_rows * cut_.block_rows),
         in_one_sum_(parts_ == 1 && cut_.rows <= rows_in_float32_),
         dscale_(in_one_sum_ ? Pointer{} : gradients.dscale, norm.channels, parts_),
         dbias_(in_one_sum_ ? Pointer{} : gradients.dbias, norm.channels, parts_) {}
@@ -236,9 +226,8 @@ class Backward {
     const Scratch dscale(gradients_.dscale ? padded : 0), dbias(gradients_.dbias ? padded : 0);
     const auto keep = [&](const Scratch& sums, const BiasSum& total, Pointer out) {
       if (!out) return;
-      in_one_sum_
-          ? backend_.convert({sums.pointer()}, {out}, 1, channels)
-          : backend_.activation_gradient(Activation::kNone, {sums.pointer()}, {}, {}, total.Part(part), 1, channels);
+      in_one_sum_ ? backend_.convert({sums.pointer()}, {out}, 1, channels)
+                  : backend_.epilogue_gradient({}, {.dy = {sums.pointer()}, .dbias = total.Part(part)}, 1, channels);
     };
     const Index end = cut_.rows * (part + 1) / parts_;
     for (Index first = cut_.rows * part / parts_; first < end; first += rows_in_float32_) {
@@ -255,26 +244,8 @@ class Backward {
     const Block block(backend_, norm_, cut_, row, count, 0, norm_.statistics + row, gradients_.dx);
     const Dz dz(block, gradients_.dy);
     float plain[kBlockRows], weighted[kBlockRows];
-    norm_.inner == 1 ? backend_.rows.gradient_sums(block.rows, dz.data(), plain, weighted, dscale, dbias)
-                     : SumChannels(block.Channels(), dz, plain, weighted, dscale, dbias);
+    cut_.gradient_sums(backend_, norm_, block.Scaled(), dz.data(), plain, weighted, dscale, dbias);
     Write(block, dz, plain, weighted);
-  }
-
-  // Before they are scaled, a channel's sums are its parameters' gradients. Each channel then gets its group's sums.
-  void SumChannels(Rows channels, const Dz& dz, float* plain, float* weighted, float* dscale, float* dbias) const {
-    const float* const scale = std::exchange(channels.scale, nullptr);
-    backend_.rows.gradient_sums(channels, dz.data(), plain, weighted, nullptr, nullptr);
-    const Index width = norm_.width();
-    for (Index first = 0; first < channels.count; first += width) {
-      float group_plain = 0, group_weighted = 0;
-      for (Index i = first, c = (channels.group + first) % norm_.channels; i < first + width; ++i, ++c) {
-        if (dscale) dscale[c] += weighted[i];
-        if (dbias) dbias[c] += plain[i];
-        const float gain = scale ? scale[c] : 1;
-        group_plain += gain * plain[i], group_weighted += gain * weighted[i];
-      }
-      std::fill_n(plain + first, width, group_plain), std::fill_n(weighted + first, width, group_weighted);
-    }
   }
 
   void RunLongRow(Team& team, Index row, float* dscale, float* dbias) const {
@@ -298,7 +269,7 @@ class Backward {
   void Write(const Block& block, const Dz& dz, float* plain, float* weighted) const {
     if (gradients_.dresidual) backend_.convert({{dz.data()}}, {gradients_.dresidual + block.start}, 1, block.size);
     if (!gradients_.dx) return;
-    const Rows rows = block.Channels();
+    const Rows rows = block.Scaled();
     const float factor = 1.0f / norm_.row_size();
     for (Index i = 0; i < rows.count; ++i) plain[i] = norm_.centred ? plain[i] * factor : 0, weighted[i] *= factor;
     const Floats dx(backend_, gradients_.dx + block.start, block.size, false);
@@ -315,20 +286,32 @@ class Backward {
   const BiasSum dscale_, dbias_;
 };
 
+RowLayout PlainLayout(const RowNorm& norm) {
+  return {EvenPiece(norm.width(), kBlock, kPanel), kBlockRows, kExamplesInFloat32,
+          [](const RowNorm&, const Rows& block, RowStatistics*) { return block; },
+          [](const Backend& backend, const RowNorm&, Rows rows, auto... arrays) {
+            backend.rows.gradient_sums(rows, arrays...);
+          }};
+}
+
 }  // namespace
 
-bool SuitsRows(const RowNorm& norm) {
-  if (norm.outer > 1) return false;
-  return norm.inner == 1 || (norm.inner >= kPanel && norm.inner <= kMostInner && norm.width() <= kBlockRows &&
-                             norm.row_size() <= kLargestGroup);
+void ForwardByRows(const Backend& backend, Team& team, const RowNorm& norm, const RowLayout& layout, float epsilon,
+                   Pointer y) {
+  Forward(backend, norm, layout, epsilon, y).Run(team);
+}
+
+void BackwardByRows(const Backend& backend, Team& team, const RowNorm& norm, const RowLayout& layout,
+                    const RowNormGradients& gradients) {
+  Backward(backend, norm, layout, gradients, team.size()).Run(team);
 }
 
 constinit const RowMethod kByRows = {
     [](const Backend& backend, Team& team, const RowNorm& norm, float epsilon, Pointer y) {
-      Forward(backend, norm, epsilon, y).Run(team);
+      ForwardByRows(backend, team, norm, PlainLayout(norm), epsilon, y);
     },
     [](const Backend& backend, Team& team, const RowNorm& norm, const RowNormGradients& gradients) {
-      Backward(backend, norm, gradients, team.size()).Run(team);
+      BackwardByRows(backend, team, norm, PlainLayout(norm), gradients);
     }};
 
 }  // namespace jax_xsmm

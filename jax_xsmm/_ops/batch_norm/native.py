@@ -124,7 +124,7 @@ class BatchNorm(Operation):
     def speedup(self, operands: Specs) -> float:
         return 8
 
-    def joins_rows(self, groups: int) -> bool:
+    def joins_rows(self, groups: int, changing: set[str]) -> bool:
         return not self.measures
 
     def is_linear_in(self, names: set[str]) -> bool:

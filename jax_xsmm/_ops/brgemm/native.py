@@ -58,7 +58,7 @@ class Brgemm(Operation):
     def speedup(self, operands: Specs) -> float:
         return 4 if operands["a"].dtype.itemsize == 1 else 1
 
-    def joins_rows(self, groups: int) -> bool:
+    def joins_rows(self, groups: int, changing: set[str]) -> bool:
         """Joining copies `a`, and with groups `y` too. A user who maps blocks has laid them out to avoid that."""
         return groups == 0
 

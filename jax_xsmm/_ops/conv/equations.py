@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 
-from jax_xsmm._core import activations
-from jax_xsmm._core.activations import plus_bias
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.conv import spec
 from jax_xsmm._ops.product.equations import rounded
@@ -27,8 +25,7 @@ def convolve(filter: spec.Filter, x: jax.Array, kernel: jax.Array, compute: np.d
 
 
 def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
-    z = plus_bias(convolve(layer.filter, x, layer.kernel, layer.compute), layer.bias)
-    return activations.activate(layer.activation, z).astype(layer.out_dtype)
+    return layer.epilogue(convolve(layer.filter, x, layer.kernel, layer.compute)).astype(layer.out_dtype)
 
 
 conv = public_function(spec.Functions(evaluate).conv)

@@ -5,15 +5,16 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, cast, native_operand, native_result, only
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, zeros_among
 from jax_xsmm._core.passes import apply
 from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.conv import equations, spec
-from jax_xsmm._ops.product.bases import Bilinear, FusedLayer
+from jax_xsmm._ops.product.bilinear import Bilinear
 from jax_xsmm._ops.product.equations import rounded
+from jax_xsmm._ops.product.fused import FusedLayer
 
 # With fewer outputs than this for each channel, products are too narrow, and it pays to repeat the channels instead.
 _LEAST_MULTIPLIER = 16
@@ -79,43 +80,43 @@ class Conv(_Sliding, FusedLayer):
         return [
             Operand("x", Role.INPUT, row_axis=0),
             Operand("kernel", Role.INPUT),
-            Operand("bias", Role.INPUT),
-            Operand("y", Role.RESULT, row_axis=0),
-            Operand("kept", Role.SAVED, row_axis=0),
-            Operand("z", Role.INTERNAL, row_axis=0),  # The activation's input, whose gradient both products read.
+            *self._declare_epilogue(has_columns=False),
+            Operand("z", Role.INTERNAL, row_axis=0),  # The product, whose gradient both of the others read.
         ]
 
-    def shapes(self, operands: Specs) -> Specs:
-        shape = self.filter.shapes(operands["x"].shape[0])["y"]
-        return {"y": Spec(shape, self.out_dtype), "kept": Spec(shape, FLOAT32)}
+    def _y_shape(self, rows: int) -> Shape:
+        return self.filter.shapes(rows)["y"]
 
     @property
     def _bare(self) -> Convolution:
         return Convolution("y", self.compute, self.filter)
 
-    def _sums(self, operands: Arrays) -> jax.Array:
+    def _product(self, operands: Arrays) -> jax.Array:
         return self._bare(**operands)
 
-    def _push_sums(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
+    def _push_product(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
         factors = only(moving, *self.factors())
         return self._bare.tangents(kept, factors, ("y",))["y"] if factors else None
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        return self._slide(call, "forward", self._with_float32_bias(operands), outputs, **self._attributes)
+        return self._slide(call, "forward", self._with_float32_columns(operands), outputs, **self._attributes)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        operands, results = only(arrays, "dy"), only(wanted, "dx", "dkernel")
-        if self.activation:
-            operands["kept"] = arrays[self._kept]
-            results |= {"dz": Spec(call.shape(arrays["dy"]), self.compute)} if results else {}
-        if "dbias" in wanted:
-            results["dbias"] = Spec((self.filter.outputs,), FLOAT32)
+        operands, results = self._backward_buffers(arrays, wanted)
+        results = (factors := only(wanted, "dx", "dkernel")) | results
+        if factors and self._changes_gradient:
+            results["dz"] = dz = Spec(call.shape(arrays["dy"]), self.compute)
+            # Without a scale, the two gradients are one array.
+            if "scale" not in self.epilogue and results.get("dresidual") == dz:
+                del results["dresidual"]
         if "dkernel" in wanted:
             operands["x"] = arrays["x"]
         if "dx" in wanted:
             operands["kernel"] = arrays["kernel"]
-        gradients = self._slide(call, "backward", operands, results, **self._attributes)
-        return {name: gradients[name].astype(dtype) for name, (_, dtype) in wanted.items()}
+        written = self._slide(call, "backward", operands, results, **self._attributes) if results else {}
+        if "dz" in written and "scale" not in self.epilogue:
+            written.setdefault("dresidual", written["dz"])
+        return only(written, *factors) | self._epilogue_gradients(call, arrays, written, wanted)
 
 
 def one_input_each(x: jax.Array, filter: spec.Filter) -> tuple[jax.Array, spec.Filter]:
@@ -131,11 +132,15 @@ def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
     if reason := reason_to_fall_back(layer.compute, multiplies=False) or layer.filter.geometry.reason_to_fall_back:
         return on_reference("conv", lambda operands: equations.evaluate(*operands), (x, layer), reason)
     x, filter = one_input_each(native_operand(x, layer.compute), layer.filter)
+    epilogue = layer.epilogue.native_operands()
+    residual_dtype = epilogue["residual"].dtype if "residual" in epilogue else None
     results = apply(
-        Conv(layer.activation, layer.compute, native_result(layer.out_dtype), filter),
+        Conv(
+            layer.epilogue.steps, layer.compute, native_result(layer.out_dtype), filter, residual_dtype=residual_dtype
+        ),
         x=x,
         kernel=native_operand(layer.kernel, layer.compute),
-        bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),
+        **epilogue,
     )
     return cast(results["y"], layer.out_dtype)
 

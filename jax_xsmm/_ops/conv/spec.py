@@ -12,6 +12,7 @@ from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import Shape, static
 from jax_xsmm._core.fallback import is_algorithm
+from jax_xsmm._ops.product.epilogue import Epilogue
 from jax_xsmm._ops.windows.geometry import Geometry, Padding, Steps, checked_geometry, integers, over_images
 
 
@@ -36,9 +37,8 @@ class Filter(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Layer:
     kernel: jax.Array
-    bias: jax.Array | None
+    epilogue: Epilogue
     filter: Filter = static()
-    activation: str | None = static()
     compute: np.dtype = static()
     out_dtype: np.dtype = static()
 
@@ -67,12 +67,13 @@ class Functions:
         dilation: Steps = 1,
         input_dilation: Steps = 1,
         groups: int = 1,
+        residual: ArrayLike | None = None,
         activation: Activation = None,
         precision: jax.lax.PrecisionLike = None,
         dtype: DTypeLike | None = None,
         out_dtype: DTypeLike | None = None,
     ) -> jax.Array:
-        """`activation(convolution + bias)`, as `lax.conv_general_dilated` has it with channels last.
+        """`activation(convolution + bias + residual)`, as `lax.conv_general_dilated` has it with channels last.
 
         Args:
             x: `[..., *space, C]`, with one, two or three spatial axes.
@@ -85,6 +86,7 @@ class Functions:
             input_dilation: The distance that the pixels of `x` are spread to, which makes it a transposed convolution.
                 It needs padding in numbers.
             groups: Each of this many runs of output channels reads its own run of input channels.
+            residual: Shaped as the result, and added in float32.
             activation: As for `dense`.
             precision: `Precision.HIGHEST` rules out Winograd's algorithm, which float32 may otherwise use.
             dtype: The type that `x` and `kernel` are rounded to; by default their promotion. Sums are float32.
@@ -105,9 +107,18 @@ class Functions:
                 f"x must have {groups * inputs} channels to match kernel {kernel.shape} and groups={groups}, "
                 f"got shape {x.shape}"
             )
-        bias = arguments.optional("bias", bias, (outputs,))
-        compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel)
-        arguments.require_real(compute, bias=bias)
         filter = Filter(geometry, groups, x.shape[-1], outputs, is_exact(precision))
-        layer = Layer(kernel, bias, filter, activations.name_of(activation), compute, out_dtype)
-        return over_images(self.evaluate, x, len(geometry), layer)
+        batch, image = x.shape[: -len(geometry) - 1], filter.shapes(0)["y"][1:]
+        added = arguments.present(
+            bias=arguments.optional("bias", bias, (outputs,)),
+            residual=arguments.optional("residual", residual, batch + image),
+        )
+        compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel)
+        arguments.require_real(compute, **added)
+
+        def evaluate(images: jax.Array, layer: Layer) -> jax.Array:
+            epilogue = layer.epilogue.reshaped(lambda array: array.reshape(images.shape[0], *image))
+            return self.evaluate(images, dataclasses.replace(layer, epilogue=epilogue))
+
+        layer = Layer(kernel, Epilogue(added, activations.name_of(activation)), filter, compute, out_dtype)
+        return over_images(evaluate, x, len(geometry), layer)

@@ -9,7 +9,7 @@ from jax_xsmm._ops.product import equations as product
 
 
 def evaluate(layer: spec.Layer) -> jax.Array:
-    return spec.finish(layer, product.multiply(layer.x, unpack(layer.kernel), layer.compute))
+    return layer.epilogue(product.multiply(layer.x, unpack(layer.kernel), layer.compute)).astype(layer.out_dtype)
 
 
 dense = public_function(spec.Functions(evaluate).dense)

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.export
 
-from jax_xsmm._core.arguments import FLOAT32, Arrays, cast, native_operand, native_result, only
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast, native_operand, native_result, only
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
@@ -16,8 +16,8 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
-from jax_xsmm._ops.product.bases import FusedLayer
 from jax_xsmm._ops.product.equations import rounded
+from jax_xsmm._ops.product.fused import FusedLayer
 
 _NARROW = 4  # Times fewer columns than rows and inputs.
 # XLA fuses a layer's neighbours into its own bias and activation, which a foreign call takes this much work to make up.
@@ -37,14 +37,11 @@ class Dense(FusedLayer):
             Operand("x", Role.INPUT, row_axis=0),
             *self.kernel.declare(),
             Operand("transposed_kernel", Role.INTERNAL, column_axis=0),
-            Operand("bias", Role.INPUT, column_axis=0),
-            Operand("y", Role.RESULT, row_axis=0, column_axis=1),
-            Operand("kept", Role.SAVED, row_axis=0, column_axis=1),
+            *self._declare_epilogue(has_columns=True),
         ]
 
-    def shapes(self, operands: Specs) -> Specs:
-        shape = operands["x"].shape[0], self.kernel.shape[1]
-        return {"y": Spec(shape, self.out_dtype), "kept": Spec(shape, FLOAT32)}
+    def _y_shape(self, rows: int) -> Shape:
+        return rows, self.kernel.shape[1]
 
     def work(self, operands: Specs) -> float:
         return product.product_work(operands["x"].shape[0], *self.kernel.shape)
@@ -53,7 +50,7 @@ class Dense(FusedLayer):
         return "kernel" in operands and product.is_kernel_large(operands["x"].shape[0], *self.kernel.shape)
 
     def maps_by_rules(self, changing: set[str]) -> bool:
-        """Members that share the kernel are rows of one product, though their biases differ."""
+        """Members that share the kernel are rows of one product, though their epilogues differ."""
         return not changing & {name for one in self.kernel.declare() for name in (one.name, derivative(one.name))}
 
     def side_by_side(self, count: int, operands: Specs) -> "Dense | None":
@@ -66,10 +63,10 @@ class Dense(FusedLayer):
             return None
         return dataclasses.replace(self, kernel=dataclasses.replace(self.kernel, shape=(inputs, count * outputs)))
 
-    def _sums(self, operands: Arrays) -> jax.Array:
+    def _product(self, operands: Arrays) -> jax.Array:
         return product.multiply(operands["x"], self.kernel.plain(operands), self.compute, self.least_work)
 
-    def _push_sums(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
+    def _push_product(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
         factors = kept["x"], self.kernel.plain(kept)
         return product.push(factors, (moving.get("x"), self.kernel.tangent(moving)), self.compute, self.least_work)
 
@@ -87,28 +84,27 @@ class Dense(FusedLayer):
         return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
-        return self._call(call, "dense_forward", self._with_float32_bias(operands), outputs)
+        return self._call(call, "dense_forward", self._with_float32_columns(operands), outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        operands, results = only(arrays, "dy"), dict(self.kernel.plain_specs(wanted))
+        operands, results = self._backward_buffers(arrays, wanted)
+        results = only(self.kernel.plain_specs(wanted), "dx", "dkernel") | results
         # For one row the kernel's gradient is `x` times the bias's, which XLA fuses into whatever adds it up.
-        outer = results.pop("dkernel", None) if call.shape(arrays["x"])[0] == 1 and not always_native.value else None
-        if outer or "dbias" in results:
+        is_outer = call.shape(arrays["x"])[0] == 1 and "scale" not in self.epilogue and not always_native.value
+        if outer := results.pop("dkernel", None) if is_outer else None:
             results["dbias"] = Spec(self.kernel.shape[1:], FLOAT32)
-        if self.activation:
-            operands["kept"] = arrays[self._kept]
         if "dkernel" in results:
             operands["x"] = arrays["x"]
         if "dx" in results:
             operands |= self.kernel.for_backward(arrays)
-        gradients = self._call(call, "dense_backward", operands, results)
+        gradients = self._call(call, "dense_backward", operands, results) if results else {}
         if outer:
             x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
             dkernel = (dz.mT * x.mT).mT if "kernel" in call.context.transposed else x * dz
             gradients["dkernel"] = dkernel.astype(outer.dtype)
-        if "dbias" in wanted:
-            gradients["dbias"] = gradients["dbias"].astype(wanted["dbias"].dtype)
-        return self.kernel.encode_gradient(gradients, wanted)
+        return self.kernel.encode_gradient(gradients, wanted) | self._epilogue_gradients(
+            call, arrays, gradients, wanted
+        )
 
 
 def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
@@ -116,18 +112,20 @@ def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
     if reason := reason_to_fall_back(layer.compute):
         return on_reference("dense", equations.evaluate, layer, reason)
     *batch, inputs = layer.x.shape
-    kernel = KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
+    rows, kernel = math.prod(batch), KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
+    epilogue = layer.epilogue.reshaped(lambda array: array.reshape(rows, kernel.shape[1])).native_operands()
     results = apply(
         Dense(
-            layer.activation,
+            layer.epilogue.steps,
             layer.compute,
             native_result(layer.out_dtype),
             kernel,
+            residual_dtype=epilogue["residual"].dtype if "residual" in epilogue else None,
             least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
         ),
-        x=native_operand(layer.x, layer.compute).reshape(math.prod(batch), inputs),
+        x=native_operand(layer.x, layer.compute).reshape(rows, inputs),
         **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
-        bias=None if layer.bias is None else native_operand(layer.bias, FLOAT32),
+        **epilogue,
     )
     return cast(results["y"].reshape(*batch, kernel.shape[1]), layer.out_dtype)
 

@@ -9,10 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xsmm._core import activations, arguments
-from jax_xsmm._core.activations import Activation, plus_bias
+from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import static
 from jax_xsmm._core.sharding import on_auto_axes, on_shards, spec_of, unless_used
 from jax_xsmm._ops.kernels.layouts import Kernel, KernelLike, checked_kernel
+from jax_xsmm._ops.product.epilogue import LIKE_Y, Epilogue
 
 
 @jax.tree_util.register_dataclass
@@ -20,15 +21,9 @@ from jax_xsmm._ops.kernels.layouts import Kernel, KernelLike, checked_kernel
 class Layer:
     x: jax.Array
     kernel: Kernel
-    bias: jax.Array | None
-    activation: str | None = static()
+    epilogue: Epilogue
     compute: np.dtype = static()
     out_dtype: np.dtype = static()
-
-
-def finish(layer: Layer, sums: jax.Array) -> jax.Array:
-    """The result, from the whole product."""
-    return activations.activate(layer.activation, plus_bias(sums, layer.bias)).astype(layer.out_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +38,18 @@ class Functions:
         kernel: KernelLike,
         bias: ArrayLike | None = None,
         *,
+        residual: ArrayLike | None = None,
         activation: Activation = None,
         dtype: DTypeLike | None = None,
         out_dtype: DTypeLike | None = None,
     ) -> jax.Array:
-        """`activation(x @ kernel + bias)`.
+        """`activation(x @ kernel + bias + residual)`.
 
         Args:
             x: `[..., C]`.
             kernel: `[C, K]`: an array, a `PackedKernel` or a `CompressedKernel`.
             bias: `[K]`, added in float32.
+            residual: `[..., K]`, likewise.
             activation: None, "relu", "sigmoid", "tanh", "gelu" or "silu", or that function of `jax.nn`.
             dtype: The type that `x` and `kernel` are rounded to; by default their promotion. Sums are float32.
             out_dtype: The result's type; by default `dtype`.
@@ -65,10 +62,13 @@ class Functions:
             raise ValueError(
                 f"x must have shape [..., {kernel.shape[0]}] to match kernel {kernel.shape}, got {x.shape}"
             )
-        bias = arguments.optional("bias", bias, kernel.shape[1:])
+        added = arguments.present(
+            bias=arguments.optional("bias", bias, kernel.shape[1:]),
+            residual=arguments.optional("residual", residual, x.shape[:-1] + kernel.shape[1:]),
+        )
         compute, out_dtype = arguments.layer_types(dtype, out_dtype, x=x, kernel=kernel)
-        arguments.require_real(compute, bias=bias)
-        layer = Layer(x, kernel, bias, activations.name_of(activation), compute, out_dtype)
+        arguments.require_real(compute, **added)
+        layer = Layer(x, kernel, Epilogue(added, activations.name_of(activation)), compute, out_dtype)
         rows, (depth, columns) = spec_of(x)[:-1], spec_of(kernel) if isinstance(kernel, jax.Array) else (None, None)
         depth, columns = unless_used(depth, rows), unless_used(columns, rows)
         # JAX cannot lower the gradient of a `shard_map` inside another.
@@ -79,12 +79,13 @@ class Functions:
     def _on_shards(self, layer: Layer, rows: Sequence[Any], depth: Any, columns: Any) -> jax.Array:
         """Each device multiplies the shares that an Explicit mesh has given it, so that nothing is gathered."""
 
-        def share(x: jax.Array, kernel: Kernel, bias: jax.Array | None) -> jax.Array:
+        def share(x: jax.Array, kernel: Kernel, *arrays: jax.Array) -> jax.Array:
+            epilogue = Epilogue(dict(zip(layer.epilogue.arrays, arrays)), layer.epilogue.activation)
             if depth is None:
-                return on_auto_axes(self.evaluate, dataclasses.replace(layer, x=x, kernel=kernel, bias=bias), jax.P())
-            product = Layer(x, kernel, None, None, layer.compute, arguments.sum_type(layer.compute))
-            sums = on_auto_axes(self.evaluate, product, jax.P())
-            return finish(dataclasses.replace(layer, bias=bias), jax.lax.psum(sums, depth))
+                return on_auto_axes(self.evaluate, Layer(x, kernel, epilogue, layer.compute, layer.out_dtype), jax.P())
+            product = Layer(x, kernel, Epilogue({}, None), layer.compute, arguments.sum_type(layer.compute))
+            return epilogue(jax.lax.psum(on_auto_axes(self.evaluate, product, jax.P()), depth)).astype(layer.out_dtype)
 
-        specs = jax.P(*rows, depth), jax.P(depth, columns) if depth or columns else jax.P(), jax.P(columns)
-        return on_shards(share, (layer.x, layer.kernel, layer.bias), specs, jax.P(*rows, columns))
+        specs = [jax.P(*rows, depth), jax.P(depth, columns) if depth or columns else jax.P()]
+        specs += [jax.P(*rows, columns) if name in LIKE_Y else jax.P(columns) for name in layer.epilogue.arrays]
+        return on_shards(share, (layer.x, layer.kernel, *layer.epilogue.arrays.values()), specs, jax.P(*rows, columns))

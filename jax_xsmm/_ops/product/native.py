@@ -10,7 +10,7 @@ import numpy as np
 from jax_xsmm._core.arguments import NATIVE_FLOATS, Arrays, total
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import LEAST_WORK, Names
-from jax_xsmm._ops.product.bases import Bilinear
+from jax_xsmm._ops.product.bilinear import Bilinear
 from jax_xsmm._ops.product.equations import rounded
 
 _AXES = {"x": "nc", "kernel": "ck", "y": "nk"}

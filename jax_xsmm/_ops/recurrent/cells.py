@@ -27,6 +27,9 @@ class Cell(abc.ABC):
     slots: ClassVar[int]  # Vectors that a step records.
     phases: ClassVar[tuple[tuple[int, int], ...]]  # The first gate of each, and their number.
     has_c: ClassVar[bool]
+    has_recurrent_bias: ClassVar[bool]
+    peepholes: ClassVar[int]
+    attends: ClassVar[bool]
 
     activation: str | None = None
     forget_bias: float = 0.0
@@ -34,7 +37,9 @@ class Cell(abc.ABC):
 
     def __init_subclass__(cls, kind: str) -> None:
         cls.code = [name for name, *_ in _extension.cells()].index(kind)
-        cls.kind, cls.gates, cls.slots, cls.phases, cls.has_c = _extension.cells()[cls.code]
+        description = _extension.cells()[cls.code]
+        cls.kind, cls.gates, cls.slots, cls.phases, cls.has_c = description[:5]
+        cls.has_recurrent_bias, cls.peepholes, cls.attends = description[5:]
 
     @property
     def states(self) -> tuple[str, ...]:

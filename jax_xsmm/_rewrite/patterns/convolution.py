@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xsmm._core.arguments import FLOAT32
+from jax_xsmm._core.arguments import FLOAT32, present
 from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.conv import native, spec
+from jax_xsmm._ops.product.epilogue import Epilogue
 from jax_xsmm._ops.product.equations import rounded
 from jax_xsmm._ops.windows.geometry import MOST_AXES, Axis, Geometry
 from jax_xsmm._rewrite.graph import Node
@@ -59,7 +60,7 @@ def _as_layer(node: Node, site: Site, geometry: Geometry, compute: np.dtype) -> 
     def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         offsets = jnp.broadcast_to(bias.read(arrays[2], [features]), (filter.outputs,)) if bias else None
         weights = jnp.transpose(arrays[1], (*window, inputs, outputs))
-        layer = spec.Layer(weights, offsets, filter, activation, compute, result.value.dtype)
+        layer = spec.Layer(weights, Epilogue(present(bias=offsets), activation), filter, compute, result.value.dtype)
         y = native.evaluate(jnp.transpose(arrays[0], (batch, *space, channel)), layer)
         return [result.written(y, [rows, *pixels, features])]
 

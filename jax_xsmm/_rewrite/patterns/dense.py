@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import FLOAT32
+from jax_xsmm._core.arguments import FLOAT32, present
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.dense import native, spec
+from jax_xsmm._ops.product.epilogue import Epilogue
 from jax_xsmm._rewrite.graph import Node
 from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, noting, pattern
 from jax_xsmm._rewrite.layout import View, after
@@ -94,7 +95,8 @@ def find_dense(node: Node, site: Site) -> Replacement | str:
 
     def layer(x: jax.Array, weights: jax.Array, offsets: jax.Array | None) -> jax.Array:
         return native.evaluate(
-            spec.Layer(x, weights, offsets, activation, compute, result.value.dtype), optional=not narrowed
+            spec.Layer(x, weights, Epilogue(present(bias=offsets), activation), compute, result.value.dtype),
+            optional=not narrowed,
         )
 
     def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:

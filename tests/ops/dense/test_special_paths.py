@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from ops.dense.oracle import BF16, F32, oracle, small_integers, with_gradients
-from support import assert_close, buffers, normal, on_mesh, targets, wide
+from support import assert_close, buffers, normal, on_mesh, targets, wide, without_kernels
 
 import jax_xsmm as jx
 
@@ -144,7 +144,8 @@ def test_the_kernel_gradient_of_one_row_rounds_its_factors_as_the_kernels_do(by_
     assert_close(dkernel, wide(x.astype(BF16)).T @ wide(dy.astype(BF16)), 0)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+# On Auto axes XLA keeps a kernel that is larger than its input and output.
+@pytest.mark.parametrize("kind", [without_kernels(AxisType.Auto), AxisType.Explicit], ids=["auto", "explicit"])
 def test_the_kernel_gradient_of_one_row_on_a_mesh(by_size, kind):
     x, kernel, bias, dy = operands = arrays(1, 520, 1064)
     with on_mesh(kind):

@@ -1,0 +1,50 @@
+"""What follows a layer's product: `activation(product * scale + bias + residual) * gate`, each step optional."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+
+from jax_xsmm._core import activations
+from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, static, total
+
+PER_COLUMN = "scale", "bias"
+LIKE_Y = "residual", "gate"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    arrays: Arrays  # Those of the four that there are.
+    activation: str | None = static()
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """Their names, in order, such as `("bias", "relu")`."""
+        present = {*self.arrays, self.activation}
+        return tuple(name for name in (*PER_COLUMN, "residual", self.activation, "gate") if name and name in present)
+
+    def stages(self, product: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The activation's input, its value, and the result, all in the product's type."""
+        own = like(product, self.arrays)
+        z = total(product * own["scale"] if "scale" in own else product, own.get("bias"), own.get("residual"))
+        assert z is not None
+        value = activations.activate(self.activation, z)
+        return z, value, value * own["gate"] if "gate" in own else value
+
+    def __call__(self, product: jax.Array) -> jax.Array:
+        return self.stages(product)[-1]
+
+    def reshaped(self, reshape: Callable[[jax.Array], jax.Array]) -> "Epilogue":
+        """For a product that is reshaped like this, and keeps its columns."""
+        arrays = {name: reshape(array) if name in LIKE_Y else array for name, array in self.arrays.items()}
+        return Epilogue(arrays, self.activation)
+
+    def native_operands(self) -> Arrays:
+        return {name: native_operand(array, FLOAT32) for name, array in self.arrays.items()}
+
+
+def like(product: jax.Array | jax.ShapeDtypeStruct, arrays: Arrays) -> Arrays:
+    """Those of the arrays that belong to an epilogue, with the product's type and rank."""
+    names = [name for name in PER_COLUMN + LIKE_Y if name in arrays]
+    return {name: jax.lax.broadcast_to_rank(arrays[name].astype(product.dtype), product.ndim) for name in names}

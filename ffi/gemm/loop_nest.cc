@@ -29,8 +29,8 @@ Ahead AheadOfCaller(const Gemm& gemm) {
 // A step of a small recurrent layer is over before a plan could be made for it.
 bool IsOneBlock(const Gemm& gemm, const Engine& engine) {
   return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && (!gemm.run || gemm.run >= gemm.depth) &&
-         gemm.out.origin.type == Type::kF32 && gemm.depth > 0 && gemm.depth * gemm.columns <= kOneBlock &&
-         IsReadableAsRows(gemm, engine, gemm.a, engine.a);
+         gemm.out.origin.type == Type::kF32 && gemm.depth > 0 && gemm.depth <= kLongSum &&
+         gemm.depth * gemm.columns <= kOneBlock && IsReadableAsRows(gemm, engine, gemm.a, engine.a);
 }
 
 // Some rows of a product, with its kernel and its plan.

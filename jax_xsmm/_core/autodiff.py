@@ -48,7 +48,8 @@ def _forward_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Forw
     outputs, kept = _run_keeping(step, operands, tuple(moving))
 
     asked = {name: outputs[name] for name in step.outputs}
-    wanted = tuple(name for name, array in asked.items() if moving and jnp.issubdtype(array.dtype, jnp.inexact))
+    still = operation.unaffected_by(set(moving)) if moving else step.outputs
+    wanted = tuple(name for name, one in asked.items() if name not in still and jnp.issubdtype(one.dtype, jnp.inexact))
     push = Tangent(operation, step.groups, tuple(kept), tuple(moving), wanted)
     pushed = dict(zip(wanted, push.bind([*kept.values(), *moving.values()]).values())) if wanted else {}
     return list(asked.values()), [pushed[name] if name in pushed else _zero_like(one) for name, one in asked.items()]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_xsmm._core.native_call import Spec, Specs
+from jax_xsmm._core.operation import INPUTS, derivative
 from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
 from jax_xsmm._core.sharding import vary_together
 
@@ -16,22 +17,32 @@ Axes = Sequence[int | None]
 
 
 def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tuple[list[jax.Array], Axes]:
-    """The mapped axis joins the rows, or the columns, if all that it changes has them. Else it joins the groups."""
     mapped = {name for name, axis in zip(step.inputs, axes) if axis is not None}
     if not mapped:
         outputs = list(step.bind(inputs).values())
         return outputs, [None] * len(outputs)
     inputs = vary_together(inputs)  # With `spmd_axis_name`, those that are mapped vary over one more axis.
-    if isinstance(step, Forward) and (fixed := step.without(mapped)).outputs:
-        unmapped = fixed.bind([array for array, axis in zip(inputs, axes) if axis is None])
-        rest = dataclasses.replace(step, outputs=tuple(name for name in step.outputs if name not in unmapped))
-        results = dict(zip(rest.outputs, zip(*_batch(_, inputs, axes, step=rest)))) if rest.outputs else {}
-        pairs = [results.get(name) or (unmapped[name], None) for name in step.outputs]
+    if isinstance(step, Forward) and (shared := step.operation.unaffected_by(mapped)):
+        # Every member has the same, and JAX must know that.
+        results = zip(step.outputs, *_mapped(step, inputs, axes))
+        pairs = [
+            (jax.lax.index_in_dim(array, 0, axis, False), None)
+            if name in shared and array.shape[axis] != 0
+            else (array, axis)
+            for name, array, axis in results
+        ]
         return [array for array, _ in pairs], [axis for _, axis in pairs]
     if isinstance(step, Tangent):
-        outputs = jax.vmap(step.by_rules, tuple(axes))(*inputs)
-        return outputs, [0] * len(outputs)
+        operands = {name for name, one in step.operation.operands.items() if one.role in INPUTS}
+        still = step.operation.unaffected_by({name for name in operands if {name, derivative(name)} & mapped})
+        out_axes = [None if name in still else 0 for name in step.wanted]
+        return jax.vmap(step.by_rules, tuple(axes), out_axes)(*inputs), out_axes
+    return _mapped(step, inputs, axes)
 
+
+def _mapped(step: Pass, inputs: Sequence[jax.Array], axes: Axes) -> tuple[list[jax.Array], Sequence[int]]:
+    """The mapped axis joins the rows, or the columns, if all that it changes has them. Else it joins the groups."""
+    mapped = {name for name, axis in zip(step.inputs, axes) if axis is not None}
     stacks = [array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(inputs, axes)]
     members = [Spec(stack.shape[1:], stack.dtype) for stack in stacks]
     operation, specs = step.operation, step.specs(members)
@@ -50,7 +61,7 @@ def _batch(_: Any, inputs: Sequence[jax.Array], axes: Axes, *, step: Pass) -> tu
 
 def _folded(
     step: Pass, stacks: Sequence[jax.Array], size: int, own_axes: Mapping[str, int], specs: Specs
-) -> tuple[list[jax.Array], Axes]:
+) -> tuple[list[jax.Array], Sequence[int]]:
     """One pass, with the members one after another along these axes. `specs` are of one member's outputs."""
     axes = {name: axis + step.groups for name, axis in own_axes.items()}
 

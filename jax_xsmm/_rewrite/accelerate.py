@@ -30,8 +30,7 @@ def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argu
     jaxpr, arrays, with_outputs = traced(function, argument)
     rewriter = Rewriter(dtype, jax.default_backend() == "cpu", eager=_is_eager())
     with jax.named_scope(ACCELERATED):
-        # An eager call of a long jitted function stays one call.
-        outputs = rewriter.run(Graph.of(jaxpr, most_calls=int(not rewriter.eager)), arrays)
+        outputs = rewriter.run(Graph.as_written(jaxpr) if rewriter.eager else Graph.of(jaxpr), arrays)
     # Literals and NumPy's arrays come back as JAX's, as from `jit`.
     return with_outputs(
         [one if isinstance(one, jax.Array | jax.core.Tracer) else jax.device_put(one) for one in outputs]

@@ -125,6 +125,15 @@ class Graph:
         inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder(most_calls)
         return cls(inputs, builder.nodes, builder.add(jaxpr, inputs, None))
 
+    @classmethod
+    def as_written(cls, jaxpr: Any) -> "Graph":
+        """With no call written out and no two nodes merged.
+
+        Operation by operation both would show: in what is compiled, checked for NaN, and free to be donated.
+        """
+        inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder(None)
+        return cls(inputs, builder.nodes, builder.add(jaxpr, inputs, None))
+
     @functools.cached_property
     def makers(self) -> dict[Value, Node]:
         given = set(self.inputs)
@@ -203,8 +212,8 @@ def _is_jaxs_own(jaxpr: Any) -> bool:
 
 
 class _Builder:
-    def __init__(self, most_calls: int) -> None:
-        self._most_calls = most_calls
+    def __init__(self, most_calls: int | None) -> None:
+        self._most_calls = most_calls  # None changes nothing.
         self.nodes: list[Node] = []
         self._merged: dict[Any, Any] = {}
 
@@ -230,18 +239,22 @@ class _Builder:
             if caller is not None:
                 names = caller.name_stack + source.name_stack
                 source = (caller if borrows_line else source).replace(name_stack=names)
-            is_rare = calls[id(callee)] <= self._most_calls
-            if _is_plain_call(equation) and (is_rare or len(opened(callee)[0].eqns) <= _SHORT):
+            if self._writes_out(equation, calls[id(callee)]):
                 results = self.add(callee, arguments, source)
             else:
                 results = self._node(equation, arguments, source)
             values.update(zip(equation.outvars, results))
         return read(jaxpr.outvars)
 
+    def _writes_out(self, equation: Any, calls: int) -> bool:
+        if self._most_calls is None or not _is_plain_call(equation):
+            return False
+        return calls <= self._most_calls or len(opened(equation.params["jaxpr"])[0].eqns) <= _SHORT
+
     def _node(self, equation: Any, inputs: list[Value], source: Any) -> list[Value]:
         outputs = [Value(variable.aval) for variable in equation.outvars]
         node = Node(equation, inputs, outputs, source)
-        if node.name in _MERGED:
+        if node.name in _MERGED and self._most_calls is not None:
             first = self._merged.setdefault((equation.primitive, *inputs, *equation.params.items()), outputs)
             if first is not outputs:
                 return first

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import source_info_util
+from jax.extend.core import jaxpr_as_fun
 
 from jax_xsmm._core.fallback import default_algorithm
 from jax_xsmm._core.machine import always_native
@@ -151,6 +152,10 @@ class Rewriter:
             return jaxpr
         inputs = [variable.aval for variable in opened(jaxpr)[0].invars]
         closed = self.kept(jaxpr, None, lambda rewriter, *arrays: rewriter.run(Graph.of(jaxpr), arrays), inputs)
+        if closed.consts and not opened(jaxpr)[1]:
+            # The caller has no place for constants. A call of its own holds them.
+            inner = jax.jit(jaxpr_as_fun(closed))
+            closed = self.kept(jaxpr, "without constants", lambda _, *arrays: inner(*arrays), inputs)
         return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
     def run(self, graph: Graph, arrays: Sequence[Any]) -> list[Any]:

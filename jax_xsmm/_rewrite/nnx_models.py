@@ -29,7 +29,7 @@ def _is_node(value: Any) -> bool:
 
 
 def _nodes_in(tree: Any) -> list[Any]:
-    return list(filter(_is_node, jax.tree.leaves(tree, _is_node))) if "flax.nnx" in sys.modules else []
+    return list(filter(_is_node, jax.tree.leaves(tree, _is_node)))
 
 
 def _without(nodes: Sequence[Any], tree: Any) -> Any:
@@ -98,6 +98,8 @@ def _call_on_copies(given: Any) -> Any:
     changed = {i: nodes[i] for i, before in variables.items() if _Snapshot.of_variable(nodes[i]) != before}
     new = _nodes_in(_without(nodes, result))
     reshaped = [model for model, before in zip(models, snapshots) if _Snapshot.of_model(model) != before]
+    attached = set(map(id, _all_nodes(models))) if reshaped else set(map(id, nodes))
+    reshaped += [node for node in nodes if id(node) not in attached and not isinstance(node, nnx.Variable)]
     return _without([*nodes, *new], result), changed, _flattened([*new, *reshaped])
 
 
@@ -106,11 +108,12 @@ def call_with_models(through: Through, fn: Any, args: Sequence[Any], kwargs: Any
     if isinstance(fn, types.MethodType) and _is_node(fn.__self__):
         fn, args = fn.__func__, (fn.__self__, *args)
     call = fn, args, kwargs
-    if not (models := _nodes_in(call)):
+    nodes = _all_nodes(models := _nodes_in(call)) if "flax.nnx" in sys.modules else None
+    # JAX itself follows what happens to a hijax variable, and takes its model for a pytree.
+    if nodes is None or any(getattr(node, "hijax", False) is True for node in nodes):
         return through(lambda call: call[0](*call[1], **call[2]), call)
     from flax import nnx
 
-    nodes = _all_nodes(models)
     with nnx.update_context(_TAG):
         result, changed, flat = through(_call_on_copies, (_without(models, call), _flattened(models)))
         for index, variable in changed.items():

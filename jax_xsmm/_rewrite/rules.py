@@ -34,7 +34,8 @@ def _outline(jaxpr: Any, orders: int) -> list[Any]:
         return [np.asarray(atom.val).tolist() if isinstance(atom, Literal) else f"{numbers[atom]}" for atom in atoms]
 
     for equation in jaxpr.eqns:
-        if equation.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "copy", "pvary"):
+        keeps_order = equation.params.get("dimensions") is None or equation.primitive.name == "squeeze"
+        if equation.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "copy", "pvary") and keeps_order:
             numbers[equation.outvars[0]] = names(equation.invars)[0]  # Constants are broadcast only where they must be.
             continue
         lines.append((equation.primitive, names(equation.invars), _inside(equation, orders)))

@@ -178,9 +178,12 @@ def test_what_is_linear_can_be_transposed(name, kernels):
     function, point = LINEAR[name]
     cotangent = jax.jit(function)(point)
     assert found(jx.accelerate(function), point)
-    assert_alike(
-        jax.linear_transpose(jx.accelerate(function), point)(cotangent), jax.vjp(function, point)[1](cotangent)
-    )
+
+    def transposed(cotangent):
+        return jax.linear_transpose(jx.accelerate(function), point)(cotangent)
+
+    for run in transposed, jax.jit(transposed):
+        assert_alike(run(cotangent), jax.vjp(function, point)[1](cotangent))
 
 
 def test_a_linear_cell_in_a_solver(kernels):
@@ -197,7 +200,7 @@ def test_statistics_are_not_mapped_with_a_scale_a_bias_or_a_residual(mapped, ker
 
     args = [np.stack([one, -one]) if index == mapped else one for index, one in enumerate((X[0], X[1], X[::-1]))]
     axes = None, *(0 if index == mapped else None for index in range(3))
-    assert assert_same(function, X, *args, outside=lambda f: jax.vmap(f, axes, (0, None))) == ["batch_norm"] * 2
+    assert assert_same(function, X, *args, outside=lambda f: jax.vmap(f, axes, (0, None))) == ["batch_norm"]
 
 
 @pytest.mark.parametrize(
@@ -316,3 +319,57 @@ def test_a_broadcast_mask_is_drawn_once(kernels):
     compiled = jax.jit(jx.accelerate(function)).lower(XS, jax.random.key(0)).compile()
     assert targets(compiled) == ["random_bits"] and " xor(" not in compiled.as_text()
     assert_alike(compiled(XS, jax.random.key(0)), function(XS, jax.random.key(0)))
+
+
+def dropped(key, x):
+    return x * jax.random.bernoulli(key, 0.5, x.shape)
+
+
+def test_dropout_under_checkpoint(kernels):
+    function = jax.checkpoint(functools.partial(dropped, jax.random.key(0)))
+    assert assert_same(function, X) == ["random_bits"]
+    assert_alike(jx.accelerate(function)(X), function(X))
+
+
+def test_dropout_in_the_coming_scan(kernels):
+    def function(keys, x):
+        return lax.scan(lambda h, key: (jnp.sin(dropped(key, h) + x), None), x, keys)[0]
+
+    operands = jax.random.split(jax.random.key(0), 3), jnp.asarray(X)
+    expected = function(*operands)
+    with switched_on("jax_scan3"):
+        assert_alike(jx.accelerate(function)(*operands), expected)
+
+
+def test_statistics_have_no_tangent_from_a_scale(kernels):
+    def function(x, scale):
+        return (x - x.mean(0)) * lax.rsqrt(x.var(0) + 1e-3) * scale, jnp.sqrt(x.var(0))
+
+    def push_scale(function):
+        return lambda x, scale: jax.jvp(functools.partial(function, x), [scale], [scale])
+
+    def push_x_for_each_scale(function):
+        def push(x, scale):
+            return jax.jvp(lambda x: function(x, scale), [x], [x[::-1]])
+
+        return lambda x, scale: jax.vmap(push, (None, 0), ((0, None),) * 2)(x, jnp.stack([scale, -scale]))
+
+    constant_channel = X * (np.arange(X.shape[1]) > 0)
+    for outside, x in (push_scale, constant_channel), (push_x_for_each_scale, X):
+        assert_alike(jax.jit(outside(jx.accelerate(function)))(x, X[0]), outside(function)(x, X[0]), 1e-4)
+
+
+def test_a_kernels_gradient_is_not_mapped_with_a_bias():
+    def gradients(loss):
+        return jax.jit(jax.vmap(jax.grad(loss), (None, 0), None))(KERNEL, KERNEL[:3])
+
+    def loss(kernel, bias):
+        return (X @ kernel + bias).sum()
+
+    assert_alike(gradients(jx.accelerate(loss)), gradients(loss))
+
+
+def test_a_rule_like_relus_that_moves_elements():
+    function = jax.custom_jvp(jax.nn.relu.fun)
+    function.defjvps(lambda t, _, x: lax.select(x > 0, lax.reshape(t, t.shape, (1, 0)), lax.full_like(t, 0)))
+    assert_same(lambda x, kernel: function(x @ kernel + 1), X, KERNEL)

@@ -263,3 +263,49 @@ def test_changing_a_model_of_an_outer_trace_raises_as_without(original):
 
 def test_layers_are_found_in_an_nnx_model():
     assert found(jx.accelerate(nnx.Linear(128, 128, rngs=nnx.Rngs(0))), LONG) == ["dense"]
+
+
+def test_a_submodule_that_is_detached_and_changed():
+    def detach(model):
+        norm = model.layers.pop()
+        norm.eval()
+        return norm
+
+    model = nnx.Sequential(norm := nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    assert jx.accelerate(detach)(model) is norm and norm.use_running_average and not model.layers
+
+
+def test_a_model_that_is_built_inside_keeps_its_ties():
+    def build(key):
+        return nnx.Sequential(*[nnx.Linear(4, 4, rngs=nnx.Rngs(key))] * 2)
+
+    first, second = jx.accelerate(build)(jax.random.key(0)).layers
+    assert first is second
+
+
+@pytest.mark.parametrize("outside", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_model_of_hijax_variables(outside):
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    assert_alike(outside(jx.accelerate(lambda model, x: model(x)))(model, X), model(X))
+
+
+def test_equal_results_of_an_eager_call_can_be_donated():
+    moments = jx.accelerate(lambda x: (jnp.zeros_like(x), jnp.zeros_like(x)))(X)
+    assert not any(one.any() for one in jax.jit(lambda pair: pair, donate_argnums=0)(moments))
+
+
+def test_an_inner_jit_donates_nothing():
+    consume, x = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.asarray(X)
+    assert_alike(jx.accelerate(lambda x: consume(x) + x)(x), 2 * x + 1)
+
+
+def test_an_inner_jit_of_an_eager_call_runs_as_one_program():
+    with jax.debug_nans():  # `var` holds a NaN, which it does not select.
+        assert_alike(jx.accelerate(jnp.var)(X), jnp.var(X))
+    branch = jax.jit(lambda x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x).sum())
+    gradient = jax.grad(jx.accelerate(lambda x: branch(x)))
+    gradient(X)
+    with compilations() as lowered:
+        gradient(X)
+    assert not lowered

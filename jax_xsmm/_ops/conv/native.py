@@ -132,15 +132,12 @@ def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
     if reason := reason_to_fall_back(layer.compute, multiplies=False) or layer.filter.geometry.reason_to_fall_back:
         return on_reference("conv", lambda operands: equations.evaluate(*operands), (x, layer), reason)
     x, filter = one_input_each(native_operand(x, layer.compute), layer.filter)
-    epilogue = layer.epilogue.native_operands()
-    residual_dtype = epilogue["residual"].dtype if "residual" in epilogue else None
+    epilogue = layer.epilogue.in_native_types()
     results = apply(
-        Conv(
-            layer.epilogue.steps, layer.compute, native_result(layer.out_dtype), filter, residual_dtype=residual_dtype
-        ),
+        Conv(epilogue.steps, layer.compute, native_result(layer.out_dtype), filter, added=epilogue.added),
         x=x,
         kernel=native_operand(layer.kernel, layer.compute),
-        **epilogue,
+        **epilogue.arrays,
     )
     return cast(results["y"], layer.out_dtype)
 

@@ -113,19 +113,19 @@ def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
         return on_reference("dense", equations.evaluate, layer, reason)
     *batch, inputs = layer.x.shape
     rows, kernel = math.prod(batch), KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
-    epilogue = layer.epilogue.reshaped(lambda array: array.reshape(rows, kernel.shape[1])).native_operands()
+    epilogue = layer.epilogue.reshaped(lambda array: array.reshape(rows, kernel.shape[1])).in_native_types()
     results = apply(
         Dense(
-            layer.epilogue.steps,
+            epilogue.steps,
             layer.compute,
             native_result(layer.out_dtype),
             kernel,
-            residual_dtype=epilogue["residual"].dtype if "residual" in epilogue else None,
+            added=epilogue.added,
             least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
         ),
         x=native_operand(layer.x, layer.compute).reshape(rows, inputs),
         **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
-        **epilogue,
+        **epilogue.arrays,
     )
     return cast(results["y"].reshape(*batch, kernel.shape[1]), layer.out_dtype)
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, static, total
@@ -24,6 +25,11 @@ class Epilogue:
         present = {*self.arrays, self.activation}
         return tuple(name for name in (*PER_COLUMN, "residual", self.activation, "gate") if name and name in present)
 
+    @property
+    def added(self) -> tuple[tuple[str, np.dtype], ...]:
+        """The names and types of the arrays that are only added, which no derivative reads."""
+        return tuple((name, self.arrays[name].dtype) for name in ("bias", "residual") if name in self.arrays)
+
     def stages(self, product: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The activation's input, its value, and the result, all in the product's type."""
         own = like(product, self.arrays)
@@ -40,8 +46,8 @@ class Epilogue:
         arrays = {name: reshape(array) if name in LIKE_Y else array for name, array in self.arrays.items()}
         return Epilogue(arrays, self.activation)
 
-    def native_operands(self) -> Arrays:
-        return {name: native_operand(array, FLOAT32) for name, array in self.arrays.items()}
+    def in_native_types(self) -> "Epilogue":
+        return Epilogue({name: native_operand(array, FLOAT32) for name, array in self.arrays.items()}, self.activation)
 
 
 def like(product: jax.Array | jax.ShapeDtypeStruct, arrays: Arrays) -> Arrays:

@@ -24,7 +24,7 @@ class FusedLayer(Operation):
     epilogue: Names  # `Epilogue.steps`.
     compute: np.dtype
     out_dtype: np.dtype
-    residual_dtype: np.dtype | None = dataclasses.field(kw_only=True, repr=False)
+    added: tuple[tuple[str, np.dtype], ...] = dataclasses.field(kw_only=True, repr=False)  # `Epilogue.added`.
 
     @abc.abstractmethod
     def _y_shape(self, rows: int) -> Shape: ...
@@ -76,12 +76,11 @@ class FusedLayer(Operation):
         return ("product",) * ("scale" in moving) + (self._kept,) * (self.activation is not None or "gate" in moving)
 
     def forgets(self) -> Names:
-        return ("residual",)
+        return tuple(dict(self.added))
 
     def recall(self, inputs: Specs) -> Specs:
-        if self.residual_dtype is None:
-            return {}
-        return {"residual": Spec(self._y_shape(inputs["x"].shape[0]), self.residual_dtype)}
+        shape = self._y_shape(inputs["x"].shape[0])
+        return {name: Spec(shape if name in LIKE_Y else shape[-1:], dtype) for name, dtype in self.added}
 
     @property
     def _kept(self) -> str:

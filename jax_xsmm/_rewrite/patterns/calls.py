@@ -19,6 +19,8 @@ def with_new_bodies(node: Node, site: Site, reason: str | None = None) -> Replac
 
     def function(*arrays: Any) -> Sequence[jax.Array]:
         bodies = rewritten(node.params)
+        if site.rewriter.eager and "donated_invars" in node.params:  # As inside a `jit`, which keeps its operands.
+            bodies["donated_invars"] = (False,) * len(node.inputs)
         with noting(reason):
             return bind(node, arrays, **bodies)
 

@@ -200,6 +200,12 @@ def test_an_image_does_not_depend_on_the_others(conv, others):
     np.testing.assert_array_equal(conv(edited(x, [0, 1, 3, 4, 5], others), KERNEL)[2], conv(x, KERNEL)[2])
 
 
+def test_nor_does_it_with_many_channels_and_one_output(conv):
+    x, kernel = (np.random.default_rng(0).standard_normal(shape, "f") for shape in [(128, 4, 4, 512), (3, 3, 512, 1)])
+    x[0, 1, 1] = x[0, 1, 2]
+    np.testing.assert_array_equal(conv(edited(x, np.s_[1:], 0.3), kernel)[0], conv(x, kernel)[0])
+
+
 def test_a_fresh_network_on_digits():
     """Its biases are 0, so the background is exactly at ReLU's kink."""
     model, x = nn.Sequential([nn.Conv(32, (3, 3)), nn.relu, nn.Conv(64, (3, 3)), nn.relu]), digits()

@@ -21,8 +21,8 @@ from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compre
 from jax_xsmm._ops.pool.native import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 from jax_xsmm._ops.row_norm.native import group_norm, layer_norm, rms_norm
-from jax_xsmm._rewrite.accelerate import accelerate
-from jax_xsmm._rewrite.explain import explain
+from jax_xsmm._rewrite.entry.accelerate import accelerate
+from jax_xsmm._rewrite.entry.explain import explain
 
 __all__ = [
     "CompressedKernel",

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 import zlib
 from pathlib import Path
@@ -50,14 +51,15 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests start at different cases, so that between them they reach every one. A case keeps all its backends."""
+    """Each test starts at another case, and at another one for each commit. A case keeps all its backends."""
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True).stdout
     tests = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
         if (marker := item.get_closest_marker("sampled")) and hasattr(item, "callspec"):
             case = re.sub(rf"\b{item.callspec.params.get('backend', '$^')}\b", "", item.callspec.id)
             tests[f"{item.path.name} {item.originalname}", *marker.args][case].append(item)
     for (name, step), cases in tests.items():
-        first = zlib.crc32(name.encode()) % min(step, len(cases))
+        first = zlib.crc32(name.encode() + commit) % min(step, len(cases))
         for index, case in enumerate(cases.values()):
             for item in case if index % step != first else ():
                 item.add_marker("slow")

@@ -26,7 +26,7 @@ Ahead AheadOfCaller(const Gemm& gemm) {
   return {gemm.needed_next.data(), CeilDiv(gemm.needed_next.size(), kLineBytes), kLineBytes, 1};
 }
 
-// A step of a small recurrent layer is over before a plan could be made for it.
+// A small product in a loop is over before a plan could be made for it.
 bool IsOneBlock(const Gemm& gemm, const Engine& engine) {
   return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && (!gemm.run || gemm.run >= gemm.depth) &&
          gemm.out.origin.type == Type::kF32 && gemm.depth > 0 && gemm.depth <= kLongSum &&

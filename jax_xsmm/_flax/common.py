@@ -14,7 +14,7 @@ from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
 from jax_xsmm._core.fallback import default_algorithm, falling_back, is_algorithm
 from jax_xsmm._ops.dense.native import dense
-from jax_xsmm._rewrite.accelerate import run_rewritten
+from jax_xsmm._rewrite.entry.accelerate import run_rewritten
 
 
 def first_reason(reasons: dict[str, Any]) -> str | None:

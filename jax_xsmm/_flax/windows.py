@@ -12,7 +12,7 @@ import jax
 
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._flax import common
-from jax_xsmm._rewrite.accelerate import run_rewritten
+from jax_xsmm._rewrite.entry.accelerate import run_rewritten
 
 
 def convolution(module: Any, stock: Callable[[], jax.Array], inputs: Any, activation: Activation) -> jax.Array:

@@ -22,6 +22,7 @@ VERSE = "Über den Fluß, über die Brücke,\ngeht eine Katze zur Mühle zurück
 def launch(script, *flags):
     command = [sys.executable, EXAMPLES / script, *flags]
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8"}
+    del environment["JAX_XSMM_ALWAYS_NATIVE"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", env=environment, process_group=0
     ) as process:
@@ -85,6 +86,7 @@ def test_unusable_text_is_named_with_the_cause(tmp_path, content, cause):
     assert cause in message
 
 
+@pytest.mark.slow
 def test_two_processes_reach_the_weights_of_one(tmp_path):
     for count in (1, 2):
         flags = ["--steps=8", "--hidden=32", "--batch-size=32", "--learning-rate=0.05", f"--processes={count}"]
@@ -111,6 +113,11 @@ def test_bad_flags_are_refused(flags, cause):
     assert cause in usage_error_of("train_distributed.py", *flags)
 
 
+@pytest.mark.parametrize("script", ["train_resnet.py", "quantize_mlp.py", "train_ppo.py", "train_distributed.py"])
+def test_the_long_examples_start(script):
+    assert numbers_after("->", output_of(script, "--steps=3", "--hidden=8", "--batch-size=8"))
+
+
 @pytest.mark.parametrize("script", ["train_linen.py", "train_nnx.py"])
 def test_drop_in_layers_learn_as_stock_flax_does(tmp_path, script):
     plot = tmp_path / "loss.png"
@@ -124,6 +131,7 @@ def test_drop_in_layers_learn_as_stock_flax_does(tmp_path, script):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_resnet_learns_the_digits():
     output = output_of("train_resnet.py", "--steps=60", "--hidden=8", "--batch-size=32", "--learning-rate=0.03")
     assert numbers_after("accuracy", output)[0] > 70
@@ -135,6 +143,7 @@ def test_resnet_learns_as_well_with_winograd_as_without():
     assert min(fast, exact) > 97 and abs(fast - exact) < 1
 
 
+@pytest.mark.slow
 def test_int8_loses_under_one_point():
     output = output_of("quantize_mlp.py", "--steps=150", "--hidden=64")
     float32_accuracy, int8_accuracy = numbers_after("accuracy", output)
@@ -142,6 +151,7 @@ def test_int8_loses_under_one_point():
     assert int8_accuracy > float32_accuracy - 1
 
 
+@pytest.mark.slow
 def test_ppo_learns_to_remember_with_and_without_the_one_line(tmp_path):
     flags = ["--steps=20", "--hidden=32", "--batch-size=16", "--learning-rate=0.01", "--compare"]
     output = output_of("train_ppo.py", *flags, f"--plot={tmp_path / 'return.png'}")

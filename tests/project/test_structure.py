@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import pickle
 import pydoc
 import re
@@ -62,10 +63,25 @@ def test_specs_and_equations_do_not_use_native_forms():
     assert_downwards({(user, used) for user, used in uses if used in names}, OPERATION_LEVELS)
 
 
-@pytest.mark.parametrize("folder", ["jax_xsmm/_core", "ffi/gemm", "ffi/base"])
+def words(text):
+    """Those of its names too, such as "batch", "norm" and "batchnorm" for both `BatchNorm` and `batch_norm_p`."""
+    parts = [part.lower() for part in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
+    return {*parts, *map("".join, itertools.pairwise(parts))}
+
+
+@pytest.mark.parametrize("folder", ["jax_xsmm/_core", "jax_xsmm/_rewrite/algebra", "ffi/gemm", "ffi/base"])
 def test_the_core_knows_no_operation(folder):
-    names = r"\b(dense|batch_?norm|conv|lstm|gru)\b"
-    assert not [name for name, text in sources(folder, ".py", ".cc", ".h") if re.search(names, text, re.IGNORECASE)]
+    assert {"dense", "batchnorm", "lstm"} <= words("kDenseRows, batch_norm_p, OptimizedLSTMCell")
+    layers = {"dense", "batchnorm", "layernorm", "rownorm", "conv", "winograd", "maxpool", "lstm", "gru", "recurrent"}
+    files = sources(folder, ".py", ".cc", ".h")
+    assert files and not {name: words(text) & layers for name, text in files if words(text) & layers}
+
+
+def test_the_rewriters_imports_run_one_way():
+    uses = {(user, name) for user, text in sources("jax_xsmm/_rewrite", ".py") for name in imported(text)}
+    inner = {(user, name.split(".")[2]) for user, name in uses if name.startswith("jax_xsmm._rewrite.")}
+    assert_downwards(inner, [{"entry"}, {"patterns"}, {"program", "algebra"}])
+    assert not {name for user, name in uses if user in ("program", "algebra") and name.startswith("jax_xsmm._ops")}
 
 
 @pytest.mark.parametrize("name", sorted(set(jx.reference.__all__) - {"merge_statistics"}))

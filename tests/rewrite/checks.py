@@ -11,6 +11,7 @@ import numpy as np
 from support import assert_close
 
 import jax_xsmm as jx
+from jax_xsmm._core.machine import always_native
 
 CELLS = "lstm", "gru", "gru_reset_before", "rnn"
 
@@ -90,12 +91,14 @@ def found(function, *args):
 def assert_same(function, *args, outside=lambda function: function, tolerance=2e-5, forward=True):
     """Compares values and derivatives with and without `accelerate`, and gives what it found.
 
-    A function with a `custom_vjp` has no `forward` mode.
+    It does so under the test's settings and under users'. A function with a `custom_vjp` has no `forward` mode.
     """
-    accelerated = outside(jx.accelerate(function))
-    actual, expected = (derivatives(one, *args, forward=forward) for one in (accelerated, outside(function)))
-    for part in expected:
-        assert_alike({part: actual[part]}, {part: expected[part]}, tolerance)
+    accelerated, expected = outside(jx.accelerate(function)), derivatives(outside(function), *args, forward=forward)
+    for is_forced in {always_native.value, False}:
+        with always_native(is_forced):
+            actual = derivatives(accelerated, *args, forward=forward)
+        for part in expected:
+            assert_alike({part: actual[part]}, {part: expected[part]}, tolerance)
     return found(accelerated, *args)
 
 

@@ -107,3 +107,27 @@ def test_an_nnx_model_is_left_as_it_was():
     model = xnnx.BatchNorm(6, rngs=nnx.Rngs(0))
     assert listed(model, X) == listed(nnx.jit(lambda model, x: model(x)), model, X) == [("batch_norm", True)]
     assert not model.mean[...].any()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (
+            lambda x: (x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, ddof=1, keepdims=True) + 1e-5),
+            "not that of its variance",
+        ),
+        (lambda x: (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-5), "one square root"),
+        (lambda x: jax.nn.standardize(x.astype(jnp.float16)), "convert_element_type"),
+    ],
+    ids=["unbiased", "epsilon outside", "float16"],
+)
+@pytest.mark.parametrize("outside", [lambda f: f, jax.grad], ids=["value", "gradient"])
+def test_a_missed_norm_has_one_entry(function, reason, outside):
+    (entry,) = jx.explain(outside(jx.accelerate(lambda x: function(x).sum())), X)
+    assert (entry.name, entry.native) == ("norm", False)
+    assert "near miss" in entry.reason and reason in entry.reason and __file__ in entry.reason
+
+
+def test_other_roots_have_none():
+    assert listed(jx.accelerate(lambda x: x / jnp.sqrt(x * x + 1)), X) == []
+    assert listed(jx.accelerate(jnp.linalg.norm), X) == []

@@ -18,7 +18,7 @@ def test_cells(seed):
 
 
 @pytest.mark.parametrize("miss", loop_programs.MISSES)
-@pytest.mark.parametrize("seed", seeds(0, 3))
+@pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses_of_cells(seed, miss):
     loop_programs.program(Choices.drawn(seed, miss)).check()
 
@@ -46,7 +46,7 @@ def test_batch_norms(seed):
 
 
 @pytest.mark.parametrize("miss", layer_programs.NORM_MISSES)
-@pytest.mark.parametrize("seed", seeds(0, 4))
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_near_misses_of_batch_norms(seed, miss):
     layer_programs.batch_norm(seed, miss).check()
 

@@ -103,7 +103,8 @@ def test_mapped(case, place, kernels):
     elif place == "inside":
         assert assert_same(mapped(function), *args) == ["conv"]
     else:
-        assert assert_same(function, *args, outside=mapped) == ["conv"]
+        # Members that differ only in their biases share one bare product.
+        assert assert_same(function, *args, outside=mapped) == ["conv" if case[:2] != (None, None) else "convolution"]
 
 
 def maxima(x, window, strides, padding="SAME", **options):

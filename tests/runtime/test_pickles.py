@@ -105,6 +105,12 @@ def test_explanation():
     assert "native (portable" in saved[0].reason and "kernel bfloat16[3,12]" in repr(saved)
 
 
+def test_an_explanation_of_the_second_release():
+    saved, function = pickle.loads((SAVED.with_name("pickles_v2") / "explanation.pickle").read_bytes())
+    assert (type(saved), function) == (type(explanation()), jx.accelerate)
+    assert [entry.name for entry in saved] == ["dense", "dot_general"]
+
+
 def test_functions():
     assert load("functions") == functions()
     native, reference = load("partials")

@@ -18,6 +18,8 @@ Gates = Sequence[jax.Array]
 Recur = Callable[[jax.Array, int], Gates]  # A state times the recurrent weights of a phase's gates, plus their bias.
 Step = tuple[Arrays, Gates]  # The new states, and what is recorded.
 
+KINDS: list[type["Cell"]] = []  # In the order that they are written.
+
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
@@ -40,6 +42,7 @@ class Cell(abc.ABC):
         description = _extension.cells()[cls.code]
         cls.kind, cls.gates, cls.slots, cls.phases, cls.has_c = description[:5]
         cls.has_recurrent_bias, cls.peepholes, cls.attends = description[5:]
+        KINDS.append(cls)
 
     @property
     def states(self) -> tuple[str, ...]:

@@ -1,4 +1,27 @@
-"""One module for each thing that `accelerate` finds. Importing it registers its pattern."""
+"""What `accelerate` finds. A node is offered to its primitive's patterns in this order, the largest fusion first."""
 
-from jax_xsmm._rewrite.patterns import calls, convolution, dense, loop, pool, random_bits  # noqa: F401
-from jax_xsmm._rewrite.patterns.norm import find  # noqa: F401
+from jax_xsmm._rewrite.patterns import calls, convolution, dense, pool, precision, random_bits
+from jax_xsmm._rewrite.patterns.loop import find as loop
+from jax_xsmm._rewrite.patterns.norm import find as norm
+from jax_xsmm._rewrite.patterns.norm.algebra import ROOTS
+from jax_xsmm._rewrite.program.offers import Pattern
+
+_TABLE = [
+    Pattern(dense.find_dense, ["dot_general"]),
+    Pattern(precision.narrow_product, ["dot_general"], needs_cpu=False),
+    Pattern(convolution.find_convolution, ["conv_general_dilated"]),
+    Pattern(convolution.find_kernel_gradient, ["conv_general_dilated"]),
+    Pattern(precision.narrow_convolution, ["conv_general_dilated"], needs_cpu=False),
+    Pattern(pool.find_max_pool, ["reduce_window_max"]),
+    Pattern(pool.find_max_pool_gradient, ["select_and_scatter_add"]),
+    Pattern(pool.find_avg_pool, ["reduce_window_sum"]),
+    Pattern(norm.find_norm, ROOTS),
+    Pattern(random_bits.find_bits, ["random_bits"]),
+    Pattern(loop.find_loop, ["scan"], is_call=True),
+    Pattern(loop.find_loop_over_mutable_arrays, ["Scan3"], is_call=True),
+    Pattern(loop.find_while_loop, ["while"], is_call=True),
+    Pattern(calls.open_call, calls.PRIMITIVES, needs_cpu=False, is_call=True),
+    Pattern(calls.open_shard_map, ["shard_map"], needs_cpu=False, is_call=True),
+]
+
+PATTERNS = {name: [one for one in _TABLE if name in one.primitives] for row in _TABLE for name in row.primitives}

@@ -1,34 +1,37 @@
-"""The activation that follows a layer, in any spelling."""
+"""The activation that follows a layer, in any spelling. Each is known by tracing its function in `jax.nn`."""
 
-import math
+import functools
 
+import jax
+
+from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import BFLOAT16
-from jax_xsmm._rewrite.algebra import ELEMENTWISE, Algebra, Applied
-from jax_xsmm._rewrite.graph import Graph, Value
-from jax_xsmm._rewrite.interpreter import Site
-from jax_xsmm._rewrite.layout import IDENTITIES, View
-from jax_xsmm._rewrite.polynomial import Polynomial, Unknown
+from jax_xsmm._rewrite.algebra import templates
+from jax_xsmm._rewrite.algebra.axes import IDENTITIES, View
+from jax_xsmm._rewrite.algebra.expand import ELEMENTWISE, Algebra
+from jax_xsmm._rewrite.algebra.polynomial import Polynomial
+from jax_xsmm._rewrite.algebra.templates import Hole
+from jax_xsmm._rewrite.program.graph import Graph, Value
+from jax_xsmm._rewrite.program.offers import Declined
 
-_LONGEST = 12  # Primitives in an activation.
+ARGUMENT = Hole("argument")
+_LONGEST = 16  # Primitives in an activation.
 
 
-def as_activation(polynomial: Polynomial, coarse: bool = False) -> tuple[str | None, Polynomial]:
-    """The activation that was applied last, if any, and its argument. Constants in bfloat16 are `coarse`."""
-    applied = polynomial.atoms(Applied)
-    if len(applied) != 1:
-        return None, polynomial
-    function, argument = applied[0].function, applied[0].argument
-    if polynomial.atom:
-        return function, argument
-    factor, rest = polynomial.divided(applied[0])
-    if function == "sigmoid" and factor == argument and not rest:
-        return "silu", argument
-    if function == "tanh" and factor == rest:
-        z = rest * 2
-        inner = (z + z**3 * 0.044715) * math.sqrt(2 / math.pi)
-        if argument.is_close(inner, 2**-7) if coarse else argument.is_close(inner):
-            return "gelu", z
-    return None, polynomial
+@functools.cache
+def _template(name: str) -> Polynomial:
+    return templates.trace(getattr(jax.nn, name), ARGUMENT)[0]
+
+
+def activation_templates() -> dict[str, Polynomial]:
+    """Each as a function of `ARGUMENT`."""
+    found = {}
+    for name in map(str, activations.NAMES[1:]):
+        try:
+            found[name] = _template(name)
+        except Declined:  # Under some of JAX's flags it is made of primitives that the algebra does not know.
+            pass
+    return found
 
 
 class _OfOneValue(Algebra):
@@ -37,8 +40,9 @@ class _OfOneValue(Algebra):
         self._value = value
         self.inside = {value}
 
-    def is_atom(self, view: View) -> bool:
-        return view.value not in self.inside and self.constant(view.value) is None or view.value is self._value
+    def atom_for(self, view: View) -> View | None:
+        is_outside = view.value not in self.inside and self.constant(view.value) is None
+        return view if is_outside or view.value is self._value else None
 
 
 def activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
@@ -49,23 +53,19 @@ def activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
 
 
 def _activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
-    algebra, nodes = _OfOneValue(graph, view.value), set()
+    algebra, nodes, argument = _OfOneValue(graph, view.value), set(), {ARGUMENT: Polynomial.of(view)}
     for node in graph.descendants(view.value, {*ELEMENTWISE, *IDENTITIES}, _LONGEST):
         result = view.on(node.outputs[0])
         nodes.add(node)
         if result.value.shape != view.value.shape or graph.returned & algebra.inside:
             break
-        private = all(reader in nodes for value in algebra.inside for reader in graph.readers[value])
+        is_private = all(reader in nodes for value in algebra.inside for reader in graph.readers[value])
         algebra.inside.add(result.value)
         try:
-            name, argument = as_activation(algebra.expand(result), view.value.dtype == BFLOAT16)
-        except Unknown:
+            actual = algebra.expand(result)
+        except Declined:
             break
-        if name and argument == Polynomial.of(view) and private:
-            return name, result
+        for name, template in activation_templates().items() if is_private else ():
+            if templates.match([(template, actual)], argument, lambda *_: False, view.value.dtype == BFLOAT16):
+                return name, result
     return None, view
-
-
-def is_taken(site: Site, view: View) -> bool:
-    """Whether an earlier layer ends in this value or in its activation, as when two layers are added."""
-    return not site.replaced.isdisjoint({view.value, activation_after(site.graph, view)[1].value})

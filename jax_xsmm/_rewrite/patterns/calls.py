@@ -5,43 +5,37 @@ from typing import Any
 
 import jax
 
-from jax_xsmm._rewrite.graph import Graph, Node
-from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, noting, pattern
+from jax_xsmm._rewrite.program.graph import Graph, Node, bind
+from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
+PRIMITIVES = "jit", "cond", "checkpoint", "remat2", "RematTraced", "scan", "Scan3", "while"
 _BODIES = "jaxpr", "call_jaxpr", "body_jaxpr", "cond_jaxpr", "branches"
 
 
-def with_new_bodies(node: Node, site: Site, reason: str | None = None) -> Replacement:
+def open_call(node: Node, site: Site) -> Replacement:
+    """`jax.checkpoint(block)(x)`"""
+
     def rewritten(params: dict[str, Any]) -> dict[str, Any]:
         if (primitive := params.get("_prim")) is not None:
             return {"_prim": type(primitive)(**primitive.params | rewritten(primitive.params))}
         return {name: jax.tree.map(site.rewriter.rewritten, params[name]) for name in _BODIES if name in params}
 
     def function(*arrays: Any) -> Sequence[jax.Array]:
-        bodies = rewritten(node.params)
+        changes = rewritten(node.params)
         if site.rewriter.eager and "donated_invars" in node.params:  # As inside a `jit`, which keeps its operands.
-            bodies["donated_invars"] = (False,) * len(node.inputs)
-        with noting(reason):
-            return bind(node, arrays, **bodies)
+            changes["donated_invars"] = (False,) * len(node.inputs)
+        return bind(node, arrays, **changes)
 
     return Replacement(node.inputs, node.outputs, function)
 
 
-@pattern("jit", "cond", "checkpoint", "remat2", "RematTraced", is_call=True)
-def find_call(node: Node, site: Site) -> Replacement:
-    return with_new_bodies(node, site)
-
-
-@pattern("while", is_call=True)
-def find_while_loop(node: Node, site: Site) -> Replacement:
-    return with_new_bodies(node, site, "its number of steps is not known")
-
-
-@pattern("shard_map", is_call=True)
-def find_shard_map(node: Node, site: Site) -> Replacement | None:
+def open_shard_map(node: Node, site: Site) -> Replacement:
+    """`jax.shard_map(block, ...)(x)`"""
     params = node.params
-    if node.oddity or not site.rewriter.is_relevant(params["jaxpr"]):
-        return None
+    if node.oddity:
+        raise Declined(f"it has {node.oddity}")
+    if not site.rewriter.is_relevant(params["jaxpr"]):
+        raise Declined("it holds no layer")
     graph = Graph.of(params["jaxpr"])
     function = jax.shard_map(
         lambda *arrays: tuple(site.rewriter.run(graph, arrays)),

@@ -1,120 +1,83 @@
-"""Products in any spelling, with the bias and the activation that follow."""
+"""Products in any spelling, with their epilogues."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import FLOAT32, present
+from jax_xsmm._core.arguments import FLOAT32
 from jax_xsmm._core.machine import always_native
-from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.dense import native, spec
-from jax_xsmm._ops.product.epilogue import Epilogue
-from jax_xsmm._rewrite.graph import Node
-from jax_xsmm._rewrite.interpreter import Replacement, Site, bind, noting, pattern
-from jax_xsmm._rewrite.layout import View, after
-from jax_xsmm._rewrite.patterns.activation import activation_after
-from jax_xsmm._rewrite.patterns.bias import bias_after
+from jax_xsmm._ops.product.epilogue import PER_COLUMN, Epilogue
+from jax_xsmm._rewrite.algebra.axes import View, depth_labels, factors, latest
+from jax_xsmm._rewrite.patterns.epilogue import Following, what_follows
 from jax_xsmm._rewrite.patterns.precision import compute_type, is_narrowed
-from jax_xsmm._rewrite.polynomial import Unknown
+from jax_xsmm._rewrite.program.graph import Node
+from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 
-@dataclasses.dataclass(frozen=True)
-class Side:
-    """The axes of one operand of a `dot_general`, and the result's axes that its free ones become."""
+class _Layer(NamedTuple):
+    """A product with one of its operands taken for the kernel. Labels are the axes of its result."""
 
-    index: int
-    batch: Sequence[int]
-    free: Sequence[int]
-    depth: Sequence[int]
-    labels: range
-
-    def arranged(self, array: jax.Array, *runs: Sequence[int]) -> jax.Array:
-        """With the batch axes first, and then each run of axes as one."""
-        sizes = [math.prod(array.shape[axis] for axis in run) for run in (*([axis] for axis in self.batch), *runs)]
-        return array.transpose(*self.batch, *(axis for run in runs for axis in run)).reshape(sizes)
+    x: View
+    kernel: View
+    members: list[int]
+    rows: list[int]
+    columns: list[int]
+    following: Following
 
 
-def sides_of(product: Node) -> list[Side]:
-    sides, first = [], len(product.params["dimension_numbers"][1][0])
-    for index, (value, depth, batch) in enumerate(zip(product.inputs, *product.params["dimension_numbers"])):
-        free = [axis for axis in range(len(value.shape)) if axis not in (*depth, *batch)]
-        sides.append(Side(index, batch, free, depth, range(first, first + len(free))))
-        first += len(free)
-    return sides
+def _as_layer(site: Site, product: View, x: View, kernel: View) -> _Layer:
+    members = [label for label in product.labels if label in x.labels and label in kernel.labels]
+    rows, columns = ([label for label in product.labels if label not in other.labels] for other in (kernel, x))
+    return _Layer(x, kernel, members, rows, columns, what_follows(site, product, members + columns))
 
 
-def _narrowed_for_xla(node: Node, dtype: Any, reason: str) -> Replacement:
-    def function(*operands: jax.Array) -> Sequence[jax.Array]:
-        with noting(reason):
-            (sums,) = bind(node, [jnp.astype(operand, dtype) for operand in operands], preferred_element_type=FLOAT32)
-        return [sums.astype(node.outputs[0].dtype)]
+def _choose_kernel(site: Site, node: Node) -> _Layer:
+    """The operand that the bias belongs to, or else the one whose axes the program puts last."""
+    product = View.whole(node.outputs[0])
+    left, right = factors(node, product, depth_labels(node))
+    if set(latest(site.graph, product).labels[-1:]) - set(right.labels) and set(right.labels) & set(product.labels):
+        left, right = right, left
+    layer = _as_layer(site, product, left, right)
+    if layer.following.has("bias"):
+        return layer
+    other = _as_layer(site, product, right, left)
+    return other if other.following.has("bias") else layer
 
-    return Replacement(node.inputs, node.outputs, function)
 
-
-def _is_sharded(node: Node, sides: Sequence[Side]) -> bool:
+def _is_sharded(node: Node) -> bool:
     """On an Explicit mesh, along other axes than the left operand's rows."""
+    (depth, _), (_, batch) = node.params["dimension_numbers"]
     left, right = (value.aval.sharding.spec for value in node.inputs)
-    return any(left[axis] for axis in sides[0].depth) or any(right[axis] for axis in (*sides[1].depth, *sides[1].free))
+    return any(left[axis] for axis in depth) or any(own for axis, own in enumerate(right) if axis not in batch)
 
 
-@pattern("dot_general")
-def find_dense(node: Node, site: Site) -> Replacement | str:
-    graph, rewriter, sides = site.graph, site.rewriter, sides_of(node)
-    narrowed = is_narrowed(node, rewriter)
-    for is_left, why in (
-        (not rewriter.native, "it is not on a CPU"),
-        (_is_sharded(node, sides), "XLA divides it among the devices"),
-    ):
-        if is_left:
-            return _narrowed_for_xla(node, rewriter.dtype, why) if narrowed else why
-    try:
-        compute = compute_type(node, rewriter)
-    except Unknown as reason:
-        return str(reason)
+def find_dense(node: Node, site: Site) -> Replacement:
+    """`jax.nn.silu(x @ kernel + bias) * gate`"""
+    if _is_sharded(node):
+        raise Declined("XLA divides it among the devices")
+    compute, narrowed = compute_type(node, site.rewriter), is_narrowed(node, site.rewriter)
+    x, kernel, members, rows, columns, following = _choose_kernel(site, node)
+    if not (following.has("bias") or following.activation) and compute == FLOAT32 and not always_native.value:
+        raise Declined("a float32 product with nothing to fuse only ties with XLA's")
+    result, shape, depth = following.result, node.outputs[0].shape, depth_labels(node)
+    order: Sequence[Any] = [*members, rows, columns]
 
-    result, (rows, kernel), bias = View.whole(node.outputs[0]), sides, None
-    for rows, kernel in sides, sides[::-1]:  # noqa: B007 (the loop finds them)
-        if found := bias_after(site, after(graph, result), [*range(len(kernel.batch)), *kernel.labels]):
-            bias, result = found
-            break
-    else:
-        rows, kernel = sides
-    # It ends at a value that is computed, not moved, since other patterns read values where they were computed.
-    activation, activated = activation_after(graph, after(graph, result))
-    result = activated if activation else result
-    if bias is None and activation is None and compute == FLOAT32 and not always_native.value:
-        return "a float32 product with nothing to fuse only ties with XLA's"
-
-    batch, shape = range(len(kernel.batch)), node.outputs[0].shape
-    order = [*batch, *rows.labels, *kernel.labels]
-
-    def layer(x: jax.Array, weights: jax.Array, offsets: jax.Array | None) -> jax.Array:
-        return native.evaluate(
-            spec.Layer(x, weights, Epilogue(present(bias=offsets), activation), compute, result.value.dtype),
-            optional=not narrowed,
+    def member(x: jax.Array, kernel: jax.Array, epilogue: Epilogue) -> jax.Array:
+        flat = {name: array.ravel() for name, array in epilogue.arrays.items() if name in PER_COLUMN}
+        layer = spec.Layer(
+            x, kernel, Epilogue(epilogue.arrays | flat, epilogue.activation), compute, result.value.dtype
         )
+        return native.evaluate(layer, optional=not narrowed)
 
-    def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        x = rows.arranged(arrays[rows.index], rows.free, rows.depth)
-        weights, offsets = kernel.arranged(arrays[kernel.index], kernel.depth, kernel.free), None
-        if bias:
-            labels = [*batch, *kernel.labels]
-            offsets = jnp.broadcast_to(bias.read(arrays[2], labels), [shape[label] for label in labels])
-            offsets = offsets.reshape(*weights.shape[:-2], weights.shape[-1])
-        mapped: Any = layer
-        for _ in batch:
+    def function(left: jax.Array, right: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        mapped: Any = member
+        for _ in members:
             mapped = jax.vmap(mapped)
-        return [result.written(mapped(x, weights, offsets).reshape([shape[label] for label in order]), order)]
+        operands = x.read(left, [*members, rows, depth]), kernel.read(right, [*members, depth, columns])
+        return [result.written(mapped(*operands, following.epilogue(others, shape, members + columns, order)), order)]
 
-    specs = [result.value.aval.sharding.spec]
-    inputs = node.inputs + ([bias.value] if bias else [])
-    spelling = node.params["dimension_numbers"], rows.index, bias and (bias.labels, bias.window), result.labels
-    key = node.name, spelling, *(value.aval for value in (*inputs, result.value)), activation, compute, narrowed
-    return Replacement(
-        inputs, [result.value], rewriter.shared(key, lambda *arrays: on_auto_axes(function, arrays, specs))
-    )
+    found = Replacement([x.value, kernel.value, *following.inputs], [result.value], function).on_any_mesh()
+    key = node.name, x.value.aval, x.runs, kernel.value.aval, kernel.runs, following.spelling, compute, narrowed
+    return found._replace(function=site.rewriter.shared(key, found.function))

@@ -1,108 +1,83 @@
 """Maxima and sums over windows, and the gradient of a maximum."""
 
-import dataclasses
-import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import NATIVE_FLOATS, Shape
-from jax_xsmm._core.sharding import on_auto_axes
+from jax_xsmm._core.arguments import NATIVE_FLOATS
 from jax_xsmm._ops.pool import native
 from jax_xsmm._ops.windows.geometry import MOST_AXES, Axis, Geometry
-from jax_xsmm._rewrite.algebra import constant
-from jax_xsmm._rewrite.graph import Node, Value, size_of
-from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
-from jax_xsmm._rewrite.polynomial import Unknown
+from jax_xsmm._rewrite.algebra.axes import View
+from jax_xsmm._rewrite.algebra.constants import constant
+from jax_xsmm._rewrite.program.graph import Node, Value, size_of
+from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 _LEAST_CHANNELS = 4  # That a sum gains from. The kernels have channels in their lanes.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Images:
-    """An array as a batch of images with channels last."""
+class _Pool(NamedTuple):
+    """Which of an array's axes are which."""
 
-    batch: Sequence[int]
-    space: Sequence[int]
+    batch: range
+    space: range
     channels: range
     geometry: Geometry
 
-    def read(self, array: jax.Array) -> jax.Array:
-        batch, channels = (math.prod(array.shape[axis] for axis in axes) for axes in (self.batch, self.channels))
-        ordered = jnp.transpose(array, (*self.batch, *self.space, *self.channels))
-        return ordered.reshape(batch, *(array.shape[axis] for axis in self.space), channels)
+    def replacement(self, inputs: Sequence[Value], result: Value, pool: Callable[..., jax.Array]) -> Replacement:
+        order = self.batch, *self.space, self.channels
 
-    def written(self, images: jax.Array, shape: Shape) -> jax.Array:
-        order = [*self.batch, *self.space, *self.channels]
-        return images.reshape([shape[axis] for axis in order]).transpose([*map(order.index, range(len(order)))])
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            images = (View.whole(value).read(array, order) for value, array in zip(inputs, arrays))
+            return [View.whole(result).written(pool(*images), order)]
+
+        return Replacement(inputs, [result], function, channels=self.channels).on_any_mesh()
 
 
-def _images(node: Node, site: Site, x: Value) -> _Images:
+def _pool_of(node: Node, x: Value) -> _Pool:
     params = node.params
-    if not site.rewriter.native or x.dtype not in NATIVE_FLOATS:
-        raise Unknown(f"the kernels have no such pool of {x.dtype}")
+    if x.dtype not in NATIVE_FLOATS:
+        raise Declined(f"the kernels have no such pool of {x.dtype}")
     if {*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1}:
-        raise Unknown("it is dilated")
+        raise Declined("it is dilated")
     columns = zip(x.shape, params["window_dimensions"], params["window_strides"], params["padding"])
     axes = [Axis(size, window, stride, 1, 1, *padding) for size, window, stride, padding in columns]
     slid = [index for index, axis in enumerate(axes) if axis[1:] != (1, 1, 1, 1, 0, 0)]
     if not slid or slid[-1] - slid[0] >= MOST_AXES:
-        raise Unknown(f"it does not slide along one to {MOST_AXES} adjacent axes")
+        raise Declined(f"it does not slide along one to {MOST_AXES} adjacent axes")
     batch, space, channels = range(slid[0]), range(slid[0], slid[-1] + 1), range(slid[-1] + 1, len(axes))
     if not channels:
         batch, channels = batch[:-1], batch[-1:]
-    return _Images(batch, space, channels, Geometry(axes[index] for index in space))
+    return _Pool(batch, space, channels, Geometry(axes[index] for index in space))
 
 
-def _replacement(
-    inputs: Sequence[Value], result: Value, images: _Images, pool: Callable[..., jax.Array]
-) -> Replacement:
-    def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        return [images.written(pool(*map(images.read, arrays)), result.shape)]
-
-    specs = [result.aval.sharding.spec]
-    return Replacement(
-        inputs, [result], lambda *arrays: on_auto_axes(function, arrays, specs), channels=images.channels
-    )
+def find_max_pool(node: Node, site: Site) -> Replacement:
+    """`lax.reduce_window(x, -jnp.inf, lax.max, ...)`"""
+    pool = _pool_of(node, node.inputs[0])
+    return pool.replacement(node.inputs, node.outputs[0], lambda x: native.maxima(x, pool.geometry))
 
 
-@pattern("reduce_window_max")
-def find_max_pool(node: Node, site: Site) -> Replacement | str:
-    try:
-        images = _images(node, site, node.inputs[0])
-    except Unknown as reason:
-        return str(reason)
-    return _replacement(node.inputs, node.outputs[0], images, lambda x: native.maxima(x, images.geometry))
-
-
-@pattern("select_and_scatter_add")
-def find_max_pool_gradient(node: Node, site: Site) -> Replacement | str:
+def find_max_pool_gradient(node: Node, site: Site) -> Replacement:
+    """What `jax.grad` makes of that."""
     if node.params["select_prim"] is not jax.lax.ge_p:
-        return "it is the gradient of a minimum"
-    try:
-        images = _images(node, site, node.inputs[1])
-    except Unknown as reason:
-        return str(reason)
+        raise Declined("it is the gradient of a minimum")
+    pool = _pool_of(node, node.inputs[1])
 
     def gradient(dy: jax.Array, x: jax.Array) -> jax.Array:
-        return jax.vjp(lambda x: native.maxima(x, images.geometry), jax.lax.stop_gradient(x))[1](dy)[0]
+        return jax.vjp(lambda x: native.maxima(x, pool.geometry), jax.lax.stop_gradient(x))[1](dy)[0]
 
-    return _replacement(node.inputs, node.outputs[0], images, gradient)
+    return pool.replacement(node.inputs, node.outputs[0], gradient)
 
 
-@pattern("reduce_window_sum")
-def find_avg_pool(node: Node, site: Site) -> Replacement | str:
+def find_avg_pool(node: Node, site: Site) -> Replacement:
+    """`lax.reduce_window(x, 0.0, lax.add, ...) / 4`"""
     (x,), (result,), factor = node.inputs, node.outputs, 1.0
-    try:
-        images = _images(node, site, x)
-    except Unknown as reason:
-        return str(reason)
-    if size_of(x.shape[axis] for axis in images.channels) < _LEAST_CHANNELS:
-        return f"it has fewer than {_LEAST_CHANNELS} channels"
+    pool = _pool_of(node, x)
+    if size_of(x.shape[axis] for axis in pool.channels) < _LEAST_CHANNELS:
+        raise Declined(f"it has fewer than {_LEAST_CHANNELS} channels")
     reader = site.graph.only_reader(result)
     if reader and reader.name == "div" and reader.inputs[0] is result and reader.outputs[0].shape == result.shape:
         divisor = constant(site.graph, reader.inputs[1])
         if divisor and abs(divisor) >= 1:
             result, factor = reader.outputs[0], 1 / divisor
-    return _replacement([x], result, images, lambda x: native.sums(x, images.geometry, factor))
+    return pool.replacement([x], result, lambda x: native.sums(x, pool.geometry, factor))

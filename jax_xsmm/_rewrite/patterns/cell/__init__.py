@@ -1,1 +1,1 @@
-"""Recurrent cells: the algebra of a loop's body, the equations to match, and the call that stands in."""
+"""Recurrent cells: the algebra of a loop's body, its match with the cells' equations, and the call that stands in."""

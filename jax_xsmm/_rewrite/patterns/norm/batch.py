@@ -5,21 +5,23 @@ from collections.abc import Sequence
 import jax
 
 from jax_xsmm._core.arguments import cast
-from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.batch_norm.native import batch_norm
-from jax_xsmm._rewrite.graph import Graph, Value
-from jax_xsmm._rewrite.interpreter import Replacement
-from jax_xsmm._rewrite.layout import View
+from jax_xsmm._rewrite.algebra.axes import View
+from jax_xsmm._rewrite.algebra.polynomial import Polynomial
 from jax_xsmm._rewrite.patterns.activation import activation_after
-from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization, labels_of
-from jax_xsmm._rewrite.polynomial import Polynomial
+from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization
+from jax_xsmm._rewrite.program.graph import Graph, Value
+from jax_xsmm._rewrite.program.offers import Declined, Replacement
 
 
-def match(algebra: Normalization, result: View) -> Layer | None:
+def suits(algebra: Normalization) -> bool:
+    """Whether its sums run over a batch."""
     axes, rank = algebra.axes, len(algebra.shape)
     is_of_rows = rank - 1 in axes and 0 not in axes or len(axes) == rank
-    if is_of_rows or not algebra.centred or algebra.count >= 2**24:
-        return None
+    return not is_of_rows and algebra.centred and algebra.count < 2**24
+
+
+def match(algebra: Normalization, result: View) -> Layer:
     return algebra.as_layer(result, algebra.reduced.isdisjoint)
 
 
@@ -34,7 +36,7 @@ def _needs_statistics_first(graph: Graph, statistics: Sequence[View], inputs: Se
     return not made.isdisjoint(inputs)
 
 
-def replacement(algebra: Normalization, layer: Layer) -> Replacement | None:
+def replacement(algebra: Normalization, layer: Layer) -> Replacement:
     graph, axes = algebra.graph, range(len(algebra.shape))
     channels = [axis for axis in axes if axis not in algebra.reduced]
     # Among convolutions, which have channels last, the transpositions on either side then cancel.
@@ -45,31 +47,29 @@ def replacement(algebra: Normalization, layer: Layer) -> Replacement | None:
 
     def unbroadcast(polynomial: Polynomial) -> list[View]:
         # Under shard_map, the operation's statistics vary as its result does.
-        own = (view for view in algebra.views_of(polynomial) if algebra.reduced.isdisjoint(labels_of(view)))
+        own = (view for view in algebra.views_of(polynomial) if algebra.reduced.isdisjoint(view.labels))
         return [view for view in own if view.value.varying == result.value.varying]
 
     means, variances = unbroadcast(algebra.mean), unbroadcast(layer.variance)
     if _needs_statistics_first(graph, means + variances, inputs, result.value):
-        return None
+        raise Declined("its statistics are needed before its other operands", missed="norm")
 
-    def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(views, arrays))
         y, (mean, var, _) = batch_norm(
-            cast(algebra.read(algebra.x, given[algebra.x], order), algebra.dtype),
+            cast(algebra.x.read(given[algebra.x], order), algebra.dtype),
             None if layer.scale == Polynomial.of(1) else algebra.parameter(layer.scale, given, channels),
             algebra.parameter(layer.bias, given, channels),
-            residual=algebra.read(layer.residual, given[layer.residual], order) if layer.residual else None,
+            residual=layer.residual.read(given[layer.residual], order) if layer.residual else None,
             activation=activation,
             epsilon=layer.epsilon,
             axis=[order.index(axis) for axis in channels],
         )
         return [
-            algebra.written(result, y, order),
-            *(algebra.written(view, mean, channels) for view in means),
-            *(algebra.written(view, var, channels) for view in variances),
+            result.written(y, order),
+            *(view.written(mean, channels) for view in means),
+            *(view.written(var, channels) for view in variances),
         ]
 
     outputs = [view.value for view in (result, *means, *variances)]
-    specs = [value.aval.sharding.spec for value in outputs]
-    last = algebra.channel_axes(result, order[-1])
-    return Replacement(inputs, outputs, lambda *arrays: on_auto_axes(function, arrays, specs), outputs[1:], last)
+    return Replacement(inputs, outputs, function, outputs[1:], result.axes(order[-1:])).on_any_mesh()

@@ -4,27 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
-from jax_xsmm._rewrite.graph import Graph, Node, Value, size_of
-from jax_xsmm._rewrite.interpreter import Replacement, Site, pattern
-from jax_xsmm._rewrite.layout import View, is_rounding
-from jax_xsmm._rewrite.patterns.activation import is_taken
+from jax_xsmm._rewrite.algebra.axes import View, is_rounding, reshaped
 from jax_xsmm._rewrite.patterns.norm import batch, rows
-from jax_xsmm._rewrite.patterns.norm.algebra import (
-    AFFINE,
-    LONGEST,
-    PRIMITIVES,
-    Layer,
-    Normalization,
-    reshaped,
-    source_of,
-)
+from jax_xsmm._rewrite.patterns.norm.algebra import AFFINE, LONGEST, PRIMITIVES, ROOTS, Layer, Normalization, source_of
+from jax_xsmm._rewrite.program.graph import Graph, Node, Value, size_of
+from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 _NEAREST_SUMS = 3
 
 
 class _Found(NamedTuple):
     layer: Layer
-    replacement: Callable[[Normalization, Layer], Replacement | None]
+    replacement: Callable[[Normalization, Layer], Replacement]
 
 
 def _nearest_sums(graph: Graph, root: Node) -> list[Node]:
@@ -32,7 +23,7 @@ def _nearest_sums(graph: Graph, root: Node) -> list[Node]:
     while pending and len(seen) < LONGEST and len(sums) < _NEAREST_SUMS:
         if (node := graph.makers.get(pending.pop(0))) and node.name in PRIMITIVES and node not in seen:
             seen.add(node)
-            pending += node.inputs if node.name not in ("rsqrt", "sqrt") else ()
+            pending += node.inputs if node.name not in ROOTS else ()
             sums += [node] * (node.name == "reduce_sum")
     return sums
 
@@ -40,7 +31,7 @@ def _nearest_sums(graph: Graph, root: Node) -> list[Node]:
 def _base_of_square(graph: Graph, value: Value) -> Value | None:
     if (node := graph.makers.get(value)) is None:
         return None
-    if is_rounding(node):  # A sum widens its terms.
+    if is_rounding(node) or node.name == "name":  # A sum widens its terms.
         return _base_of_square(graph, node.inputs[0])
     is_power = node.name == "square" or node.name == "integer_pow" and node.params["y"] == 2
     return node.inputs[0] if is_power or node.name == "mul" and node.inputs[0] is node.inputs[1] else None
@@ -68,35 +59,42 @@ def _is_only_for(graph: Graph, value: Value, later: Value) -> bool:
     return True
 
 
-def _longest(root: Node, site: Site, algebra: Normalization) -> _Found | None:
-    found = None
-    for node in site.graph.descendants(root.outputs[0], AFFINE, LONGEST // 4):
+def _results(root: Node, site: Site, algebra: Normalization) -> Iterator[View]:
+    """The values after the root that are shaped like x. A name on one of them ends the search, so that it is kept."""
+    for node in site.graph.descendants(root.outputs[0], AFFINE | {"integer_pow", "name"}, LONGEST // 4):
         y = node.outputs[0]
-        result = reshaped(algebra.x, y, algebra.shape)
-        if result is None or y.dtype != algebra.dtype or is_taken(site, View.whole(y)):
-            continue
+        if result := reshaped(algebra.x, y):
+            if node.name == "name":
+                return
+            if y.dtype == algebra.dtype and y not in site.covered:
+                yield result
+
+
+def _longest(root: Node, site: Site, algebra: Normalization, reasons: list[str]) -> _Found | None:
+    found = None
+    for result in _results(root, site, algebra):
         # What another node reads would be computed twice.
-        if found and not _is_only_for(site.graph, found.layer.result.value, y):
+        if found and not _is_only_for(site.graph, found.layer.result.value, result.value):
             continue
-        if layer := batch.match(algebra, result):
-            found = _Found(layer, batch.replacement)
-        elif layer := rows.match(algebra, result):
-            found = _Found(layer, rows.replacement)
+        for kind in [batch, rows] if batch.suits(algebra) else [rows]:
+            try:
+                found = _Found(kind.match(algebra, result), kind.replacement)
+                break
+            except Declined as declined:
+                reasons.append(str(declined))
     return found
 
 
-@pattern("rsqrt", "sqrt")
-def find_norm(root: Node, site: Site) -> Replacement | None:
-    for summand, axes, centred in _guesses(site.graph, root) if site.rewriter.native else ():
+def find_norm(root: Node, site: Site) -> Replacement:
+    """`(x - x.mean(axes)) * lax.rsqrt(x.var(axes) + 1e-5) * scale + bias`"""
+    reasons: list[str] = []
+    for summand, axes, centred in _guesses(site.graph, root):
         own_type = source_of(site.graph, summand).value.dtype
-        if (
-            own_type not in NATIVE_FLOATS
-            or 0 in summand.shape
-            or not 1 < size_of(summand.shape[i] for i in axes) < 2**31
-        ):
-            continue
-        for dtype in dict.fromkeys([own_type, FLOAT32]):
-            algebra = Normalization(site.graph, summand, axes, centred, dtype)
-            if found := _longest(root, site, algebra):
-                return found.replacement(algebra, found.layer)
-    return None
+        if own_type not in NATIVE_FLOATS:
+            reasons.append(f"the kernels have no {own_type}")
+        elif 0 not in summand.shape and 1 < size_of(summand.shape[axis] for axis in axes) < 2**31:
+            for dtype in dict.fromkeys([own_type, FLOAT32]):
+                algebra = Normalization(site.graph, summand, axes, centred, dtype)
+                if found := _longest(root, site, algebra, reasons):
+                    return found.replacement(algebra, found.layer)
+    raise Declined(reasons[0], missed="norm") if reasons else Declined("it normalises nothing")

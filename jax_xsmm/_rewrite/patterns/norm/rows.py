@@ -1,25 +1,36 @@
 """Layer, RMS and group norm, with the residual and the activation that follow."""
 
+import enum
 import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jax_xsmm._core.arguments import cast, present
-from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._ops.row_norm import native, spec
-from jax_xsmm._rewrite.interpreter import Replacement
-from jax_xsmm._rewrite.layout import View
+from jax_xsmm._rewrite.algebra.axes import View
+from jax_xsmm._rewrite.algebra.polynomial import Polynomial
 from jax_xsmm._rewrite.patterns.activation import activation_after
-from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization, labels_of, parts_of
-from jax_xsmm._rewrite.polynomial import Polynomial
+from jax_xsmm._rewrite.patterns.norm.algebra import Layer, Normalization
+from jax_xsmm._rewrite.program.offers import Declined, Replacement
 
 
-class _Runs(NamedTuple):
-    """The labels that make up each axis of the operation, and those that it is mapped over."""
+class _Role(enum.IntEnum):
+    """Of an axis. Any norm fits the operation once its axes are in this order."""
+
+    GROUP = enum.auto()  # The scale and bias vary along it.
+    EXAMPLE = enum.auto()
+    PIXEL = enum.auto()  # It is summed over.
+    CHANNEL = enum.auto()  # Both.
+
+
+class _Axes(NamedTuple):
+    """The labels that make up each axis of the operation, and those that it is mapped over.
+
+    A group norm of `[N, H, W, G, C]` has `outer` H and W. With channels first, `[N, G, C, H, W]`, they are `inner`.
+    """
 
     members: list[int]
     examples: list[int]
@@ -29,69 +40,83 @@ class _Runs(NamedTuple):
     inner: list[int]
 
 
-def _roles(algebra: Normalization, layer: Layer) -> str:
-    """A letter for each axis: "r" if it is reduced and "k" if kept, and a capital if the parameters have it."""
-    varying = {label for view in layer.scale.atoms() + layer.bias.atoms() for label in labels_of(view)}
+def _roles(algebra: Normalization, layer: Layer) -> dict[int, _Role]:
+    varying = {label for view in layer.scale.atoms() + layer.bias.atoms() for label in view.labels}
     # An axis that is split into groups holds channels, whether or not they have parameters.
-    merged = [set(parts_of(label)) for label in algebra.x.labels]
+    merged = [{part.label for part in run} for run in algebra.x.runs]
     varying = varying.union(*(own for own in merged if own & algebra.reduced and own - algebra.reduced))
-    letters = {label: "r" if label in algebra.reduced else "k" for label in labels_of(algebra.x)}
-    roles = "".join(letter.upper() if label in varying else letter for label, letter in letters.items())
-    return roles if "R" in roles else re.sub("(?<![Kr])r+$", lambda last: last[0].upper(), roles)
+    table = {True: (_Role.PIXEL, _Role.CHANNEL), False: (_Role.EXAMPLE, _Role.GROUP)}
+    roles = {label: table[label in algebra.reduced][label in varying] for label in algebra.x.labels}
+    # A layer norm without parameters has its last axes for channels. An instance norm's are pixels.
+    labels = list(roles)
+    last = _take_last(labels, roles, _Role.PIXEL)
+    if _Role.CHANNEL not in roles.values() and not (labels and roles[labels[-1]] is _Role.GROUP):
+        roles |= dict.fromkeys(last, _Role.CHANNEL)
+    return roles
 
 
-def match(algebra: Normalization, result: View) -> Layer | None:
-    labels = set(labels_of(algebra.x))
-    if 0 in algebra.axes and labels != algebra.reduced:
-        return None
-    layer = algebra.as_layer(result, lambda own: own != labels or labels == algebra.reduced)
-    roles = set(_roles(algebra, layer)) if layer else set()
-    return None if roles in ({"K", "r"}, {"K", "R"}) else layer  # Each row would have parameters of its own.
+def _take_last(labels: list[int], roles: dict[int, _Role], role: _Role) -> list[int]:
+    """Removes the labels at the end that have this role, and gives them."""
+    taken: list[int] = []
+    while labels and roles[labels[-1]] is role:
+        taken.insert(0, labels.pop())
+    return taken
 
 
-def _runs(algebra: Normalization, layer: Layer) -> _Runs:
-    roles = dict(zip(labels_of(algebra.x), _roles(algebra, layer)))
-    for order in list(roles), sorted(roles, key=lambda label: "KkrR".index(roles[label])):
-        if found := re.fullmatch("(K*?)(k*)(r*)(K*|k)(R*)(r*)", "".join(map(roles.__getitem__, order))):
-            break
-    assert found, "the sorted order always fits"
-    runs = _Runs(*(order[slice(*found.span(group))] for group in range(1, 7)))
+def _fitted(order: Sequence[int], roles: dict[int, _Role]) -> _Axes | None:
+    labels = list(order)
+    take = functools.partial(_take_last, labels, roles)
+    inner, channels, groups = take(_Role.PIXEL), take(_Role.CHANNEL), take(_Role.GROUP)
+    if not groups and [roles[label] for label in labels[-2:]] == [_Role.PIXEL, _Role.EXAMPLE]:
+        groups = [labels.pop()]  # Groups that have no parameters.
+    outer, examples, members = take(_Role.PIXEL), take(_Role.EXAMPLE), take(_Role.GROUP)
+    return None if labels else _Axes(members, examples, outer, groups, channels, inner)
+
+
+def _axes(algebra: Normalization, layer: Layer) -> _Axes:
+    roles = _roles(algebra, layer)
+    axes = _fitted(list(roles), roles) or _fitted(sorted(roles, key=roles.__getitem__), roles)
+    assert axes, "the sorted order always fits"
     # Among convolutions, which have channels last, the transpositions on either side then cancel.
     is_among_convolutions = "conv_general_dilated" in algebra.graph.primitives
-    return runs._replace(outer=runs.outer + runs.inner, inner=[]) if is_among_convolutions else runs
+    return axes._replace(outer=axes.outer + axes.inner, inner=[]) if is_among_convolutions else axes
+
+
+def match(algebra: Normalization, result: View) -> Layer:
+    labels = set(algebra.x.labels)
+    if 0 in algebra.axes and labels != algebra.reduced:
+        raise Declined("it sums over its batch, but is no batch norm")
+    layer = algebra.as_layer(result, lambda own: own != labels or labels == algebra.reduced)
+    if set(_roles(algebra, layer).values()) in ({_Role.GROUP, _Role.PIXEL}, {_Role.GROUP, _Role.CHANNEL}):
+        raise Declined("each row has parameters of its own")
+    return layer
 
 
 def replacement(algebra: Normalization, layer: Layer) -> Replacement:
-    runs, views = _runs(algebra, layer), algebra.operands(layer)
+    axes, views = _axes(algebra, layer), algebra.operands(layer)
     activation, result = activation_after(algebra.graph, layer.result)
-    order = [label for run in runs for label in run]
-    members, examples, outer, groups, width, inner = (math.prod(algebra.shape[label] for label in run) for run in runs)
-    name = (
-        "rms_norm" if not algebra.centred else "group_norm" if runs.outer + runs.groups + runs.inner else "layer_norm"
-    )
-    norm, mapped = spec.Norm(name, groups, activation, layer.epsilon), [members] * bool(runs.members)
+    mapped, channels = [axes.members] * bool(axes.members), axes.groups + axes.channels
+    order = [*mapped, axes.examples, axes.outer, channels, axes.inner]
+    kind = "rms" if not algebra.centred else "group" if axes.outer + axes.groups + axes.inner else "layer"
+    groups = math.prod(algebra.shape[label] for label in axes.groups)
+    norm = spec.Norm(f"{kind}_norm", groups, activation, layer.epsilon)
 
-    def function(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(views, arrays))
-
-        def full(view: View) -> jax.Array:
-            return algebra.read(view, given[view], order).reshape(*mapped, examples, outer, groups * width, inner)
+        x = algebra.x.read(given[algebra.x], order)
 
         def per_channel(polynomial: Polynomial) -> jax.Array | None:
-            array = algebra.parameter(polynomial, given, runs.members + runs.groups + runs.channels)
-            return None if array is None else array.reshape(*mapped, groups * width)
+            array = algebra.parameter(polynomial, given, axes.members + channels)
+            return None if array is None else array.reshape(*x.shape[: len(mapped)], x.shape[-2])
 
         operands = present(
-            x=cast(full(algebra.x), algebra.dtype),
+            x=cast(x, algebra.dtype),
             scale=None if layer.scale == Polynomial.of(1) else per_channel(layer.scale),
             bias=per_channel(layer.bias),
-            residual=full(layer.residual) if layer.residual else None,
+            residual=layer.residual.read(given[layer.residual], order) if layer.residual else None,
         )
         evaluate: Any = functools.partial(native.evaluate, norm)
-        y = (jax.vmap(evaluate) if mapped else evaluate)(operands)
-        return [algebra.written(result, y.reshape([algebra.shape[label] for label in order]), order)]
+        return [result.written((jax.vmap(evaluate) if mapped else evaluate)(operands), order)]
 
-    specs, last = [result.value.aval.sharding.spec], algebra.channel_axes(result, order[-1])
-    return Replacement(
-        [view.value for view in views], [result.value], lambda *arrays: on_auto_axes(function, arrays, specs), (), last
-    )
+    last = result.axes([label for run in axes for label in run][-1:])
+    return Replacement([view.value for view in views], [result.value], function, channels=last).on_any_mesh()

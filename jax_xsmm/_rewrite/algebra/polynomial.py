@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from jax_xsmm._rewrite.program.offers import Declined
+
 Monomial = frozenset[tuple[Any, int]]  # Atoms with their powers.
 
 _MOST_TERMS = 128
 _ROUNDING = 3e-7  # Between a constant and the few float32 products that a program spells it as.
-
-
-class Unknown(Exception):
-    """The program computes something else than was looked for. The text says what."""
+_COARSE_ROUNDING = 2**-7  # The same in bfloat16.
 
 
 class Polynomial:
@@ -22,7 +21,7 @@ class Polynomial:
             sums[monomial] = sums.get(monomial, 0.0) + factor
         self.terms: Mapping[Monomial, float] = {monomial: factor for monomial, factor in sums.items() if factor}
         if len(self.terms) > _MOST_TERMS:
-            raise Unknown("its formula is too long")
+            raise Declined("its formula is too long")
         self._hash = hash(frozenset(self.terms.items()))
 
     @classmethod
@@ -54,10 +53,20 @@ class Polynomial:
     def __pow__(self, exponent: int) -> "Polynomial":
         return math.prod([self] * exponent, start=Polynomial.of(1))
 
-    def is_close(self, other: "Polynomial", tolerance: float = _ROUNDING) -> bool:
-        return self.terms.keys() == other.terms.keys() and all(
-            math.isclose(factor, other.terms[monomial], rel_tol=tolerance) for monomial, factor in self.terms.items()
-        )
+    def is_close(self, other: "Polynomial", coarse: bool = False) -> bool:
+        """Equal but for the rounding of constants. bfloat16's is `coarse`, in those that it cannot hold."""
+
+        def agree(own: float, given: float) -> bool:
+            is_rounded = coarse and not (math.frexp(own)[0] * 256).is_integer()
+            return math.isclose(own, given, rel_tol=_COARSE_ROUNDING if is_rounded else _ROUNDING)
+
+        same_terms = self.terms.keys() == other.terms.keys()
+        return same_terms and all(agree(factor, other.terms[monomial]) for monomial, factor in self.terms.items())
+
+    @property
+    def constant(self) -> float:
+        """The term that has no atom."""
+        return self.terms.get(frozenset(), 0.0)
 
     @property
     def atom(self) -> Any:
@@ -81,10 +90,25 @@ class Polynomial:
         """The terms in which that holds for every atom."""
         return Polynomial(term for term in self.terms.items() if all(holds(atom) for atom, _ in term[0]))
 
+    def filtered(self, holds: Callable[[list[Any]], bool]) -> "Polynomial":
+        """The terms for whose atoms together that holds."""
+        return Polynomial(term for term in self.terms.items() if holds(_atoms(term[0])))
+
+    def substituted(self, values: Mapping[Any, "Polynomial"]) -> "Polynomial":
+        """With these in the place of some atoms. It does not look inside atoms."""
+        products = (
+            math.prod((values.get(atom, atom) for atom in atoms), start=Polynomial.of(factor)) for factor, atoms in self
+        )
+        return sum(products, Polynomial())
+
     def __iter__(self) -> Iterator[tuple[float, list[Any]]]:
         """Each term's factor, and its atoms as often as their powers say."""
         for monomial, factor in self.terms.items():
-            yield factor, [atom for atom, power in monomial for _ in range(power)]
+            yield factor, _atoms(monomial)
+
+
+def _atoms(monomial: Monomial) -> list[Any]:
+    return [atom for atom, power in monomial for _ in range(power)]
 
 
 def _times(left: Monomial, right: Monomial) -> Monomial:

@@ -10,28 +10,18 @@ from typing import Any
 
 import jax
 
-from jax_xsmm._rewrite.graph import Node, Value, opened
-from jax_xsmm._rewrite.layout import IDENTITIES, View, moved_by
-from jax_xsmm._rewrite.rules import known_function
+from jax_xsmm._rewrite.algebra.axes import IDENTITIES, View, in_result
+from jax_xsmm._rewrite.algebra.expand import ARITHMETIC, FUNCTIONS
+from jax_xsmm._rewrite.program.graph import Node, Value
+from jax_xsmm._rewrite.program.rules import known_function
 
-_ELEMENTWISE = frozenset(
-    "abs add add_any and convert_element_type div eq erf erfc exp expm1 ge gt integer_pow le log log1p logistic lt max "
-    "min mul ne neg not or rsqrt select_n sign sqrt square stop_gradient sub tanh".split()
-).union(IDENTITIES)
+_IN_ANY_ORDER = ARITHMETIC | FUNCTIONS | {"add_any", "convert_element_type", "name", *IDENTITIES}
 _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min"
 
 
-def _is_elementwise_call(equation: Any) -> bool:
-    shapes = {getattr(one.aval, "shape", None) for one in (*equation.invars, *equation.outvars)}
-    if equation.primitive.name == "custom_jvp_call":
-        return len(shapes - {()}) == 1 and bool(known_function(equation))
-    if equation.primitive.name != "jit":
-        return False
-    jaxpr, consts = opened(equation.params["jaxpr"])
-    shapes |= {getattr(one.aval, "shape", None) for inner in jaxpr.eqns for one in (*inner.invars, *inner.outvars)}
-    if consts or len(shapes - {()}) != 1:
-        return False
-    return all(one.primitive.name in _ELEMENTWISE or _is_elementwise_call(one) for one in jaxpr.eqns)
+def _is_elementwise_call(node: Node) -> bool:
+    shapes = {value.shape for value in node.inputs + node.outputs}
+    return node.name == "custom_jvp_call" and len(shapes - {()}) == 1 and bool(known_function(node.equation))
 
 
 def _order(value: Value, channels: range) -> list[int]:
@@ -42,19 +32,15 @@ def _in_order(array: Any, old: Sequence[int], new: Sequence[int]) -> Any:
     return array if old == new else jax.lax.transpose(array, [*map(old.index, new)])
 
 
-def _channels_after(node: Node, channels: range) -> range:
+def _channels_in_result(node: Node, channels: range) -> range:
     """Where a node that only moves elements puts them. A reshape may split or merge them, as a group norm's does."""
-    if len(channels) == 1 and (view := moved_by(View.whole(node.inputs[0]), node)):
-        return view.axes(channels.start)
-    if node.name != "reshape" or node.params["dimensions"] is not None:
+    if (view := in_result(View.whole(node.inputs[0]), node)) is None:
         return range(0)
-    old, new = node.inputs[0].shape, node.outputs[0].shape
-    later = range(channels.start, channels.stop + len(new) - len(old))
-    is_kept = (old[: channels.start], old[channels.stop :]) == (new[: later.start], new[later.stop :])
-    return later if is_kept else range(0)
+    axes = view.axes(channels)
+    return axes if all(part.label in channels for axis in axes for part in view.runs[axis]) else range(0)
 
 
-class Arrays:
+class Environment:
     """The arrays of a graph's values."""
 
     def __init__(self) -> None:
@@ -90,9 +76,9 @@ class Arrays:
         (result,), channels, array = node.outputs, self._channels[source], self._arrays[source]
         if any(result.aval.sharding.spec):
             return False
-        if node.name in _ELEMENTWISE:
+        if node.name in _IN_ANY_ORDER:
             self._hold(result, bind([self.read(value, channels) for value in node.inputs])[0], channels)
-        elif _is_elementwise_call(node.equation) and result.shape == source.shape:
+        elif _is_elementwise_call(node) and result.shape == source.shape:
             # It was traced for one shape, but does not mind which element is where.
             operands = [jax.lax.reshape(self.read(value, channels), value.shape) for value in node.inputs]
             self._hold(result, bind(operands)[0].reshape(array.shape), channels)
@@ -101,7 +87,7 @@ class Arrays:
             (reduced,) = bind([array], axes=tuple(sorted(map(order.index, axes))))
             kept = [axis for axis in order if axis not in axes]
             self.write(result, _in_order(reduced, kept, sorted(kept)))
-        elif source is not node.inputs[0] or not (later := _channels_after(node, channels)):
+        elif source is not node.inputs[0] or not (later := _channels_in_result(node, channels)):
             return False
         elif node.name == "transpose":
             self.write(result, bind([self.read(source)])[0], later)

@@ -14,12 +14,14 @@ from jax.extend import source_info_util
 
 from jax_xsmm._core.fallback import FALLBACK, describe
 from jax_xsmm._core.machine import cpu_info
-from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent
-from jax_xsmm._rewrite.graph import bodies_of, primitive_of
-from jax_xsmm._rewrite.interpreter import ACCELERATED, LEFT
+from jax_xsmm._core.passes import PRIMITIVES, Forward, Pass, Tangent, forward_p
+from jax_xsmm._rewrite.patterns import PATTERNS
+from jax_xsmm._rewrite.program.graph import bodies_of, primitive_of
+from jax_xsmm._rewrite.program.interpreter import ACCELERATED, LEFT, MISSED
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 _POOLS = "reduce_window_max", "reduce_window_sum", "select_and_scatter_add"
+_LOOPS = "scan", "Scan3", "while"
 
 
 class Entry(NamedTuple):
@@ -64,7 +66,7 @@ def _user_line(equation: Any) -> str:
     for frame in traceback.frames if traceback else ():
         path = Path(frame.file_name)
         if (
-            not any(path.is_relative_to(one) for one in (*libraries, Path(__file__).parents[1]))
+            not any(path.is_relative_to(one) for one in (*libraries, Path(__file__).parents[2]))
             and "site-packages" not in path.parts
         ):
             return f"{frame.file_name}:{frame.line_num}"
@@ -78,39 +80,43 @@ def _has_product(jaxpr: Any) -> bool:
     )
 
 
+def _left_entry(equation: Any, arrays: str, notes: Sequence[str]) -> Iterator[Entry]:
+    """For a product, a pool or a loop over products that `accelerate` has left."""
+    primitive = primitive_of(equation)
+    if primitive in _PRODUCTS + _POOLS or primitive in _LOOPS and any(map(_has_product, bodies_of(equation))):
+        reasons = [note.removeprefix(LEFT) for note in notes if note.startswith(LEFT)]
+        reason = reasons[0] if reasons else "it is inside a custom derivative, or another call that is not opened"
+        yield Entry(primitive, arrays, False, f"XLA: {reason}, at {_user_line(equation)}")
+
+
+def _near_misses(equation: Any, arrays: str, notes: Sequence[str]) -> Iterator[Entry]:
+    # The node's derivatives have its notes too.
+    if primitive_of(equation) in PATTERNS or equation.primitive is forward_p:
+        for name, reason in (note.removeprefix(MISSED).split(": ", 1) for note in notes if note.startswith(MISSED)):
+            yield Entry(name, arrays, False, f"near miss: {reason}, at {_user_line(equation)}")
+
+
 def _entries(jaxpr: Any, outer: Sequence[str] = ()) -> Iterator[Entry]:
     for equation in jaxpr.eqns:
         primitive, own = primitive_of(equation), [scope.name for scope in equation.source_info.name_stack.stack]
         inputs, scopes = [variable.aval for variable in equation.invars], [*outer, *own]
-        arrays, bodies = (
-            ", ".join(map(describe, filter(lambda aval: hasattr(aval, "dtype"), inputs))),
-            bodies_of(equation),
-        )
+        arrays = ", ".join(describe(aval) for aval in inputs if hasattr(aval, "dtype"))
+        yield from _near_misses(equation, arrays, own)
         if equation.primitive in PRIMITIVES:
             entry = _pass_entry(equation.params["step"], inputs)
-            yield (
-                entry._replace(reason=f"{entry.reason}, at {_user_line(equation)}") if ACCELERATED in scopes else entry
-            )
+            where = f", at {_user_line(equation)}" if ACCELERATED in scopes else ""
+            yield entry._replace(reason=entry.reason + where)
         elif primitive == "name" and equation.params["name"].startswith(FALLBACK):
             _, name, arrays, reason = equation.params["name"].split("\n")
             yield Entry(name, arrays, False, f"fallback: {reason}")
         elif FALLBACK in scopes:
             pass
         elif ACCELERATED in scopes:
-            if (
-                primitive in _PRODUCTS + _POOLS
-                or primitive in ("scan", "Scan3", "while")
-                and any(map(_has_product, bodies))
-            ):
-                reasons = [scope.removeprefix(LEFT) for scope in own if scope.startswith(LEFT)]
-                reason = (
-                    reasons[-1] if reasons else "it is inside a custom derivative, or another call that is not opened"
-                )
-                yield Entry(primitive, arrays, False, f"XLA: {reason}, at {_user_line(equation)}")
+            yield from _left_entry(equation, arrays, own)
         elif primitive in _PRODUCTS:
             where = f" in {equation.source_info.name_stack}" if own else ""
             yield Entry(primitive, arrays, False, f"XLA: a product{where} that is no layer of ours")
-        for body in bodies:
+        for body in bodies_of(equation):
             yield from _entries(body, scopes)
 
 
@@ -119,7 +125,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Print the result to see each one's shapes and types, and whether it is native or why not. Matrix products that are
     left to XLA, such as those of stock Flax layers, are listed too. Under `accelerate`, so are the loops and
-    pools that were left, each with its reason and source line. Arrays may be `jax.ShapeDtypeStruct`s.
+    pools that were left, and what is nearly a layer, each with its reason and source line.
+    Arrays may be `jax.ShapeDtypeStruct`s.
     """
     leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_xsmm._rewrite.algebra import constant, is_indicator
-from jax_xsmm._rewrite.graph import Graph, Node, Value, bodies_of, opened
-from jax_xsmm._rewrite.interpreter import Rewriter, noting
-from jax_xsmm._rewrite.polynomial import Unknown
-from jax_xsmm._rewrite.rules import known_function
+from jax_xsmm._rewrite.algebra.axes import View
+from jax_xsmm._rewrite.algebra.constants import as_mask, constant
+from jax_xsmm._rewrite.program.graph import Graph, Node, Value, bind, bodies_of, opened
+from jax_xsmm._rewrite.program.interpreter import LEFT, Rewriter
+from jax_xsmm._rewrite.program.offers import Declined
+from jax_xsmm._rewrite.program.rules import known_function
 
 # These mean the same under vmap, at no more cost. Loops, branches, callbacks and `checkpoint` do not, and nor do the
 # derivative rules of users, which may have effects and must see each step's cotangent.
@@ -39,7 +40,8 @@ def _is_movable(equation: Any) -> bool:
 
 
 # What a value depends on, as bits: these two, and then one for each carry.
-STEP, BOUND = 1, 2  # On what is scanned over, and on a node that must stay in the loop.
+SCANNED = 1  # On what is scanned over.
+IMMOVABLE = 2  # On a node that must stay in the loop.
 
 
 class Loop:
@@ -54,17 +56,17 @@ class Loop:
         self.next, self.ys = dict(zip(self.carries, body.outputs)), body.outputs[len(self.carries) :]
 
         self._bits = {carry: 4 << index for index, carry in enumerate(self.carries)}
-        self._sources = self._bits | dict.fromkeys(self.xs, STEP)
+        self._sources = self._bits | dict.fromkeys(self.xs, SCANNED)
         for inner in self.body.nodes:
             sources = self.sources(*inner.inputs) | (
-                0 if _is_movable(inner.equation) and not inner.has_effects else BOUND
+                0 if _is_movable(inner.equation) and not inner.has_effects else IMMOVABLE
             )
             self._sources.update(dict.fromkeys(inner.outputs, sources))
 
     @classmethod
     def of_scan(cls, node: Node, outer: Graph) -> "Loop":
         if node.oddity:
-            raise Unknown(f"it has {node.oddity}")
+            raise Declined(f"it has {node.oddity}")
         body = Graph.of(node.params["jaxpr"], _DEEPEST_STACK)
         # Scan's parameters differ between releases, but what is scanned over always has one more axis outside.
         scanned = sum(a.aval.ndim > b.aval.ndim for a, b in zip(node.inputs, body.inputs))
@@ -77,7 +79,7 @@ class Loop:
         """Under `jax_scan3`, a carry is a mutable array that each step first reads and then writes."""
         params = node.params["_prim"].params
         if params["reverse"]:  # It goes forwards all the same, which JAX may yet change.
-            raise Unknown("it is reversed under jax_scan3")
+            raise Declined("it is reversed under jax_scan3")
         body = Graph.of(params["jaxpr"], _DEEPEST_STACK)
         operands = dict(zip(body.inputs, node.inputs))
         xs = list(itertools.compress(body.inputs, params["extensives"]))
@@ -86,7 +88,7 @@ class Loop:
         for ref in refs:
             uses = [(use.primitive, len(use.inputs)) for use in body.readers[ref]]
             if ref in xs or uses != [("get", 1), ("swap", 2)] or body.is_read(body.readers[ref][1].outputs[0]):
-                raise Unknown("it has a mutable array that is no carry")
+                raise Declined("it has a mutable array that is no carry")
         reads, writes = ([body.readers[ref][index] for ref in refs] for index in (0, 1))
         plain = Graph(
             [*consts, *(read.outputs[0] for read in reads), *xs],
@@ -109,7 +111,7 @@ class Loop:
     def indicators(self) -> set[Value]:
         """Those of the sequences that hold only 0 and 1."""
         outside = self.divide(self.operands)[2]
-        return {inner for inner, outer in zip(self.xs, outside) if is_indicator(self._outer, outer)}
+        return {inner for inner, outer in zip(self.xs, outside) if as_mask(self._outer, View.whole(outer))}
 
     @property
     def circumstances(self) -> Hashable:
@@ -126,7 +128,7 @@ class Loop:
 
     def is_known(self, value: Value, solved: int) -> bool:
         """Whether it follows from what is scanned over and from these carries."""
-        return not self.sources(value) & ~(solved | STEP)
+        return not self.sources(value) & ~(solved | SCANNED)
 
     @functools.cached_property
     def history(self) -> dict[Value, int]:
@@ -177,6 +179,8 @@ class Steps:
 
     def give(self, values: Sequence[Value], sequences: Sequence[jax.Array]) -> None:
         for value, sequence in zip(values, sequences, strict=True):
+            if (node := self.loop.body.makers.get(value)) and node.name == "name":  # For `checkpoint`'s policies.
+                (sequence,) = bind(node, [sequence])
             self.sequences.setdefault(value, functools.partial(lambda given: given, sequence))
 
     def delayed(self, sequence: jax.Array, first: jax.Array) -> jax.Array:
@@ -204,6 +208,6 @@ class Steps:
             return results[: len(carries)], results[len(carries) :]
 
         sequences = [self.sequences[one]() for one in xs]
-        with noting(reason):
+        with jax.named_scope(LEFT + reason):
             initial = [self.initial[carry] for carry in carries]
             return jax.lax.scan(step, initial, sequences, self.length, self.loop.reverse, self.loop.unroll)

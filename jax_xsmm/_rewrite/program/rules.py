@@ -5,22 +5,18 @@ callbacks, or mind which element is where.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jax_xsmm._rewrite.graph import bodies_of, opened
+from jax_xsmm._core import activations
+from jax_xsmm._rewrite.program.graph import Graph, bodies_of, opened
 
-# All are element-wise.
-_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
-    "logaddexp": lambda x: jnp.logaddexp(x, x),
-}
+# Element-wise functions, whose custom derivatives are therefore known.
+_FUNCTIONS = *activations.NAMES[1:], "relu6", "softplus"
 _ORDERS = 2  # Of the rules that are compared. A rule calls its own function, so there is no last one.
 
 
@@ -52,21 +48,25 @@ def _inside(equation: Any, orders: int) -> list[Any]:
 
 
 @functools.cache
-def _inside_of(name: str, orders: int) -> list[Any]:
-    jaxpr = jax.make_jaxpr(_FUNCTIONS[name])(jax.ShapeDtypeStruct((2,), np.float32)).jaxpr
-    while jaxpr.eqns[-1].primitive.name == "jit":
-        jaxpr, _ = opened(jaxpr.eqns[-1].params["jaxpr"])
-    return _inside(jaxpr.eqns[-1], orders)
+def _known() -> list[tuple[str, list[Any], list[Any]]]:
+    """The name of each, and the outlines of its value and of its rules."""
+    point = jax.ShapeDtypeStruct((2,), np.float32)
+    graphs = [Graph.of(jax.make_jaxpr(getattr(jax.nn, str(name)))(point)) for name in _FUNCTIONS]
+    calls = [node.equation for graph in graphs for node in graph.nodes if node.primitive == "custom_jvp_call"]
+    return [
+        (opened(one.params["call_jaxpr"])[0].debug_info.func_name, _inside(one, 0), _inside(one, _ORDERS))
+        for one in calls
+    ]
 
 
 def known_function(equation: Any) -> str | None:
-    """Its name in `jax.nn` or `jax.numpy`."""
+    """Its name in JAX."""
     if equation.primitive.name != "custom_jvp_call" or equation.params["num_consts"]:
         return None
     value = _inside(equation, 0)
-    for name in _FUNCTIONS:
+    for name, own_value, own_rules in _known():
         try:
-            if value == _inside_of(name, 0) and _inside(equation, _ORDERS) == _inside_of(name, _ORDERS):
+            if value == own_value and _inside(equation, _ORDERS) == own_rules:
                 return name
         except Exception:  # A user's rule may raise. Unless it is differentiated, that is no error.
             return None

@@ -26,7 +26,7 @@ _MERGED = frozenset(
 _KNOWN_PARAMETERS = frozenset(
     """axes axis base_dilation batch_group_count bit_width broadcast_dimensions call_jaxpr check_vma dimension
     dimension_numbers dimensions feature_group_count ft_in ft_out in_specs jaxpr jvp_jaxpr_fun length lhs_dilation
-    limit_indices mesh new_dtype new_sizes newly_manual_axes num_carry num_consts out_sharding out_specs padding
+    limit_indices mesh name new_dtype new_sizes newly_manual_axes num_carry num_consts out_sharding out_specs padding
     permutation precision preferred_element_type reverse rhs_dilation select_prim shape sharding sizes start_indices
     strides symbolic_zeros unroll weak_type window_dilation window_dimensions window_strides y""".split()
 )
@@ -84,6 +84,13 @@ class Node:
         return self.equation.params
 
 
+def bind(node: Node, arrays: Sequence[Any], **changes: Any) -> Sequence[jax.Array]:
+    """Runs the node on these arrays, with any changes to its parameters."""
+    primitive = node.equation.primitive
+    results = primitive.bind(*arrays, **primitive.get_bind_params(node.params | changes))
+    return results if primitive.multiple_results else [results]
+
+
 def primitive_of(equation: Any) -> str:
     """JAX's newer primitives are objects that share one `Primitive`. They go by the names of their classes."""
     return type(equation.params["_prim"]).__name__ if "_prim" in equation.params else equation.primitive.name
@@ -117,7 +124,7 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]  # In the program's order.
     outputs: list[Value]
-    activations: dict[Any, tuple[str | None, Any]] = dataclasses.field(default_factory=dict)  # Those looked for.
+    activations: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Those looked for.
 
     @classmethod
     def of(cls, jaxpr: Any, most_calls: int = 1) -> "Graph":

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jax_xsmm._rewrite.arguments import Through
+from jax_xsmm._rewrite.entry.arguments import Through
 
 _TAG = "jax_xsmm"
 

@@ -10,11 +10,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_xsmm._core import arguments
-from jax_xsmm._rewrite import patterns  # noqa: F401 (they register themselves)
-from jax_xsmm._rewrite.arguments import traced
-from jax_xsmm._rewrite.graph import Graph
-from jax_xsmm._rewrite.interpreter import ACCELERATED, Rewriter
-from jax_xsmm._rewrite.nnx_models import call_with_models
+from jax_xsmm._rewrite.entry.arguments import traced
+from jax_xsmm._rewrite.entry.nnx_models import call_with_models
+from jax_xsmm._rewrite.patterns import PATTERNS
+from jax_xsmm._rewrite.program.graph import Graph
+from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Rewriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +28,7 @@ def _is_eager() -> bool:
 
 def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argument: Any) -> Any:
     jaxpr, arrays, with_outputs = traced(function, argument)
-    rewriter = Rewriter(dtype, jax.default_backend() == "cpu", eager=_is_eager())
+    rewriter = Rewriter(PATTERNS, dtype, jax.default_backend() == "cpu", eager=_is_eager())
     with jax.named_scope(ACCELERATED):
         outputs = rewriter.run(Graph.as_written(jaxpr) if rewriter.eager else Graph.of(jaxpr), arrays)
     # Literals and NumPy's arrays come back as JAX's, as from `jit`.

@@ -1,0 +1,1 @@
+"""What a value is. It knows no layer."""

@@ -1,0 +1,63 @@
+"""Runs a loop by its plan."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_xsmm._rewrite.patterns.cell.call import run_cell
+from jax_xsmm._rewrite.patterns.loop.plan import Plan, recurs
+from jax_xsmm._rewrite.program.interpreter import Rewriter
+from jax_xsmm._rewrite.program.loops import Steps
+
+
+def run(plan: Plan, rewriter: Rewriter, consts: Any, initial: Any, xs: Any, length: int) -> tuple[list[Any], list[Any]]:
+    loop = plan.loop
+    steps = Steps(
+        loop, rewriter, length, dict(zip(loop.carries, map(jnp.asarray, initial))), dict(zip(loop.consts, consts)), {}
+    )
+    steps.give(loop.xs, xs)
+    for carries, cell in plan.stages:
+        following = [loop.next[carry] for carry in carries]
+        if cell:
+            run_cell(cell, steps)
+        elif recurs(loop, carries):
+            final, sequences = steps.scan(carries, following, (), plan.reason)
+            steps.give(following, sequences)
+            for carry, array in zip(carries, final):
+                steps.solve(carry, array)
+        else:
+            steps.solve(carries[0], steps.last(steps.sequence(following[0])))
+
+    steps.give(plan.hoisted, steps.compute(plan.hoisted))
+    inside = [y for y in loop.ys if not loop.is_known(y, plan.solved)]
+    ys = {y: steps.sequence(y) for y in loop.ys if y not in inside}
+    if plan.rest or inside or plan.effects:
+        final, sequences = steps.scan(plan.rest, inside, plan.effects, plan.reason)
+        steps.final.update(zip(plan.rest, final))
+        ys.update(zip(inside, sequences))
+    return [steps.final[carry] for carry in loop.carries], [ys[y] for y in loop.ys]
+
+
+def run_in_chunks(plan: Plan, rewriter: Rewriter, consts: Any, state: Any, xs: Any, most: int) -> tuple[Any, Any]:
+    length, reverse = plan.loop.length, plan.loop.reverse
+    # A chunk that divides the length needs no copy of the sequences.
+    chunk = next((size for size in range(most, most // 4, -1) if length % size == 0), most)
+    count, whole = length // chunk, length // chunk * chunk
+
+    def chunks(state: Any) -> Any:
+        stacks = [x[:whole].reshape(count, chunk, *x.shape[1:]) for x in xs]
+        state, ys = jax.lax.scan(
+            lambda state, xs: run(plan, rewriter, consts, state, xs, chunk), state, stacks, count, reverse
+        )
+        return state, [jax.lax.collapse(y, 0, 2) for y in ys]
+
+    def remainder(state: Any) -> Any:
+        return run(plan, rewriter, consts, state, [x[whole:] for x in xs], length - whole)
+
+    if whole == length:
+        return chunks(list(state))
+    parts = {}
+    for part in (remainder, chunks) if reverse else (chunks, remainder):
+        state, parts[part] = part(list(state))
+    return state, [jnp.concatenate(pair) for pair in zip(parts[chunks], parts[remainder])]

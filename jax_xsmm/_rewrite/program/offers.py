@@ -1,0 +1,61 @@
+"""What a pattern is given, and what it answers.
+
+A pattern only offers another way to make some values. Nothing is deleted: a node runs if what it makes is still read.
+So no pattern needs to know who else reads its intermediate values, except to judge whether it gains anything.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+
+from jax_xsmm._core.sharding import on_auto_axes
+from jax_xsmm._rewrite.program.graph import Graph, Node, Value
+
+if TYPE_CHECKING:
+    from jax_xsmm._rewrite.program.interpreter import Rewriter
+
+
+class Declined(Exception):
+    """The program computes something else than a pattern looks for, or would not gain. The text says why.
+
+    If it came close, `missed` names the layer that it is not, and `explain` lists it.
+    """
+
+    def __init__(self, reason: str, missed: str | None = None) -> None:
+        super().__init__(reason)
+        self.missed = missed
+
+
+class Replacement(NamedTuple):
+    """`function` takes the inputs' arrays, and gives a sequence of the outputs'."""
+
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    function: Callable[..., Sequence[jax.Array]]
+    by_products: Sequence[Value] = ()  # Those of the outputs that the program made from only some of the inputs.
+    channels: range = range(0)  # The axes of the first output that the kernels had last.
+
+    def on_any_mesh(self) -> "Replacement":
+        """Lets `function` ignore shardings. Its results get those that the program gave them."""
+        specs = [value.aval.sharding.spec for value in self.outputs]
+        return self._replace(function=lambda *arrays: on_auto_axes(lambda own: self.function(*own), arrays, specs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a pattern looks."""
+
+    rewriter: "Rewriter"
+    graph: Graph
+    covered: set[Value]  # What the replacements of earlier nodes make, or pass through on the way.
+
+
+class Pattern(NamedTuple):
+    """`find` is asked about each node of these primitives. It gives a replacement, or raises `Declined`."""
+
+    find: Callable[[Node, Site], Replacement]
+    primitives: Sequence[str]
+    needs_cpu: bool = True
+    is_call: bool = False  # Whether such a node matters only for what is inside it.

@@ -128,7 +128,7 @@ ENDINGS = {
         lambda y, a, b: jax.nn.relu((y + a - b) * lax.rsqrt(b * b + 1) + 2 * a),
         [("scale", "bias", "relu")],
     ),
-    "rounding": (lambda y, a, b: y + (big := 1e6 * a) - big, [("bias",)]),
+    "rounding": (lambda y, a, b: y + (big := lax.stop_gradient(1e6 * a)) - big, [("bias",)]),
     "numbers": (lambda y, a, b: (y + 2.0**23 - 2.0**23) / 8, [("scale", "bias")]),
     "scaled residual": (lambda y, a, b: (y + X) * a, [("residual",)]),
     "subtracted": (lambda y, a, b: a - y, [()]),

@@ -6,13 +6,9 @@ BIN := $(VENV)/bin
 TORCH_PYTHON ?= $(BIN)/python
 INSTALL ?= $(BIN)/pip install --no-compile
 EXTRAS ?= test,lint
-# What `make bench` runs, and for one such WORK, a regular expression for the names of its cases.
+# What `make bench` runs, and a regular expression for the names of its cases.
 WORK ?= programs layers hard_uses properties
 ONLY ?=
-BENCH_programs = benchmarks.programs
-BENCH_layers = benchmarks --torch-python $(TORCH_PYTHON)
-BENCH_hard_uses = benchmarks.hard_uses
-BENCH_properties = benchmarks.properties
 # Kept between builds, and shared by environments, so that the kernels are compiled once.
 BUILD := build/extension
 PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
@@ -51,7 +47,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch' 2>/dev/null || $(TORCH_PYTHON) -m pip install torch==2.13.0
-	$(foreach work,$(WORK),$(BIN)/python -m $(BENCH_$(work)) --only '$(ONLY)' &&) true
+	$(BIN)/python -m benchmarks $(WORK) --only '$(ONLY)' --torch-python $(TORCH_PYTHON)
 
 # The model's tile products wait for each other in r15.
 amx-model: $(VENV)/installed

@@ -1,89 +1,100 @@
-"""Races jax_xsmm against stock Flax, a hoisted scan and PyTorch, and writes the figures."""
+"""Measures jax_xsmm beside its peers, and writes the figures. A missed target is reported; an error fails the run."""
 
 import argparse
-import contextlib
-import importlib.util
+import importlib
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 from benchmarks import report
-from benchmarks.cases import GATES, Case, listed_cases, swept_cases
 from benchmarks.ceiling import Ceiling
-from benchmarks.options import make_parser, positive
-from benchmarks.race import FLAX, OURS, race
-from benchmarks.results import save
-from benchmarks.worker import ContenderError, Worker
+from benchmarks.chart import draw_chart
+from benchmarks.race import OURS, Bench, Job, Row
+from benchmarks.worker import ContenderError
+
+WORKS = "programs", "layers", "hard_uses", "properties"
 
 
 def main() -> int:
-    parser = make_parser("python -m benchmarks", __doc__, example="^lstm/.*/f32/step")
-    parser.add_argument("--sweep", type=positive, metavar="N", help="run N seeded random shapes of each kind instead")
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("works", nargs="+", choices=WORKS)
     parser.add_argument(
-        "--torch-python", type=_interpreter, metavar="PATH", help="the interpreter with PyTorch (default: this one)"
+        "--only", type=_pattern, default="", metavar="REGEX", help="cases to run, as in '^lstm/.*/step'"
     )
+    parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
+    parser.add_argument("--rounds", type=_positive, default=3, metavar="N", help="turns for each (default: 3)")
+    parser.add_argument(
+        "--sweep", type=_positive, metavar="N", help="for layers and hard uses, N random shapes instead"
+    )
+    parser.add_argument("--torch-python", type=_interpreter, default=sys.executable, help="the one that has PyTorch")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     options = parser.parse_args()
-    candidates = swept_cases(options.sweep) if options.sweep else listed_cases()
-    cases = [case for case in candidates if options.only.search(case.name)]
-    if not cases:
+    jobs = {
+        name: job
+        for work in options.works
+        for name, job in importlib.import_module(f"benchmarks.works.{work}").jobs(options.sweep).items()
+        if options.only.search(name)
+    }
+    if not jobs:
         parser.error(f"no case matches {options.only.pattern!r}; --list prints their names")
     if options.list:
-        print("\n".join(case.name for case in cases))
+        print("\n".join(jobs))
         return 0
+    options.output.mkdir(parents=True, exist_ok=True)
+    with Bench(options.rounds, options.torch_python) as bench:
+        return _run(jobs, bench, options.output)
 
-    with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(worker) for name, worker in _workers(cases, options.torch_python).items()}
-        return _run(cases, workers, options)
+
+def _run(jobs: dict[str, Job], bench: Bench, folder: Path) -> int:
+    bench.worker(OURS, "ours")
+    ceiling, rows, failures = Ceiling(bench.versions["backend"], folder), list[tuple[str, Row]](), 0
+
+    def cells(name: str, row: Row) -> list[str]:
+        return report.cells(name, row, ceiling.share(row.layer, row.costs[OURS] / 1e3) if row.layer else None)
+
+    print(report.table(report.COLUMNS, []), flush=True)
+    for name, job in jobs.items():
+        try:
+            for row in job(bench):
+                if row.layer:
+                    ceiling.sample(row.layer)
+                rows.append((name, row))
+                print(report.table_row(cells(name, row)), flush=True)
+        except ContenderError as error:
+            failures += 1
+            print(report.table_row(["FAILED", name, str(error)]), flush=True)
+
+    ratios: dict[str, dict[str, float]] = {}
+    for name, row in rows:
+        ratios.setdefault(row.work, {})[name] = row.ratio
+    summary = report.summary(report.describe_machine() | bench.versions | ceiling.describe(), ratios)
+    (folder / "summary.md").write_text(summary + "\n")
+    report.save(folder / "cases.csv", (cells(*one) for one in rows))
+    if programs := {work: own for work, own in ratios.items() if work.endswith(", float32")}:
+        draw_chart(programs, folder / "programs.png")
+    print(f"\n{summary}\n\n{failures} failed. The figures are in {folder}.")
+    return int(failures > 0)
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1, got {text}")
+    return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from error
 
 
 def _interpreter(text: str) -> str:
     if path := shutil.which(text):
         return os.path.abspath(path)  # Not resolved: a virtual environment's interpreter is a link.
     raise argparse.ArgumentTypeError(f"{text} is not an executable")
-
-
-def _workers(cases: list[Case], torch_python: str | None) -> dict[str, Worker]:
-    workers = {OURS: Worker("ours"), FLAX: Worker("stock_flax")}
-    if any(case.kind in GATES for case in cases):
-        workers["scan"] = Worker("hoisted_scan")
-    if torch_python or importlib.util.find_spec("torch"):
-        workers["torch"] = Worker("pytorch", torch_python or sys.executable)
-    return workers
-
-
-def _run(cases: list[Case], workers: dict[str, Worker], options: argparse.Namespace) -> int:
-    setup = report.describe_machine()
-    for name, worker in workers.items():
-        try:
-            setup |= worker.ask("describe")
-        except ContenderError as error:
-            print(f"{name} {error}", file=sys.stderr)
-            return 1
-    setup.setdefault("torch", "not installed, so the ratios leave it out (see --torch-python)")
-    print(report.setup_list(setup), end="\n\n")
-
-    options.output.mkdir(parents=True, exist_ok=True)
-    ceiling = Ceiling(setup["backend"], options.output)
-    contenders, name_width = list(workers), max(len(case.name) for case in cases)
-    print(report.aligned(report.header(contenders), name_width), flush=True)
-    results = []
-    for case in cases:
-        result = race(case, workers, options.rounds)
-        results.append(result)
-        ceiling.sample(case)
-        print(report.aligned(report.row(result, contenders, ceiling), name_width), flush=True)
-        for name, failure in result.failures.items():
-            print(f"  {name} {failure}", flush=True)
-
-    page = options.output / "layers.md"
-    page.write_text(report.page(results, setup | ceiling.describe()))
-    rows = [
-        dict(zip(report.header(contenders), report.row(one, contenders, ceiling)), work=one.case.work)
-        for one in results
-    ]
-    table = save(options.output, rows)
-    print(report.setup_list(ceiling.describe()), report.summary(results), f"Wrote {page} and {table}", sep="\n\n")
-    return int(any(result.failures for result in results))
 
 
 if __name__ == "__main__":

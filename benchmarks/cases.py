@@ -62,10 +62,6 @@ class Case:
         return f"{self.work}/{'x'.join(map(str, self.shape))}/{SHORT_TYPE_NAMES[self.dtype]}/{self.mode}"
 
     @property
-    def is_training(self) -> bool:
-        return self.kind.startswith("train_")
-
-    @property
     def channel_axis(self) -> int:
         return 1 if self.variant == "channels_first" else len(self.shape) - 1
 
@@ -132,13 +128,6 @@ LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
     ("rnn", ""): [(100, 32, 128, 128), (50, 32, 512, 512)],
     # B, M, K, N
     ("brgemm", ""): [(1, 1, 1024, 1024), (16, 64, 64, 64), (1, 256, 512, 512), (1, 512, 1024, 1024)],
-    # N and the layers' widths; an ensemble's size comes first.
-    ("train_mlp", ""): [(256, 784, 1024, 1024, 10)],
-    ("train_mlp", "ensemble"): [(8, 128, 64, 256, 256, 1)],
-    # T, N, C, H
-    ("train_lstm", "characters"): [(100, 32, 64, 256)],
-    ("train_lstm", "bidirectional"): [(100, 32, 128, 128)],
-    ("train_gru", "resets"): [(128, 16, 128, 128)],
 }
 
 # The smallest and largest size of each axis.
@@ -177,10 +166,7 @@ def _types_and_modes(kind: str, shape: Shape, variant: str = "") -> Iterator[Cas
         yield Case(kind, shape, "int8", "forward")
         return
     for dtype in ("float32", "bfloat16"):
-        step = Case(kind, shape, dtype, "step", variant)
-        yield step
-        if not step.is_training:
-            yield Case(kind, shape, dtype, "forward", variant)
+        yield from (Case(kind, shape, dtype, mode, variant) for mode in ("step", "forward"))
 
 
 def _random_shape(kind: str, rng: random.Random) -> Shape:

@@ -9,7 +9,6 @@ from benchmarks.cases import GATES, POOLS, ROW_NORMS, Case, Shape
 Arrays = dict[str, np.ndarray]
 
 EPSILON = 1e-5
-VOCABULARY = 96
 # Norms keep these in float32 whatever the type of the data, as mixed-precision training does.
 PER_CHANNEL = ("scale", "offset", "mean", "var")
 NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths", "mask")
@@ -18,8 +17,6 @@ NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths", "mask")
 def make_inputs(case: Case) -> Arrays:
     """Floats are float32 arrays whose values the case's type holds exactly."""
     draw = _Draw(case.dtype)
-    if case.is_training:
-        return _training_batch(case, draw)
     if case.kind in GATES:
         return _recurrent(case, draw)
     if case.kind in ROW_NORMS:
@@ -27,11 +24,6 @@ def make_inputs(case: Case) -> Arrays:
     if case.kind in POOLS:
         return {"x": draw.normal(case.window.image), "cotangent": draw.normal(case.window.result)}
     return {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
-
-
-def seeded_kernel(shape: Shape) -> np.ndarray:
-    """For the twins of a program in two frameworks."""
-    return _Draw("float32").kernel(math.prod(shape[:-1]), shape[-1]).reshape(shape)
 
 
 def stored_type(case: Case, name: str) -> str:
@@ -135,22 +127,3 @@ def _brgemm(case: Case, draw: _Draw) -> Arrays:
         "a": draw.rng.integers(-128, 128, (blocks, rows, depth), np.int8),
         "b": draw.rng.integers(-128, 128, (blocks, depth, columns), np.int8),
     }
-
-
-def _training_batch(case: Case, draw: _Draw) -> Arrays:
-    def integers(low: int, high: int, *shape: int) -> np.ndarray:
-        return draw.rng.integers(low, high, shape, np.int32)
-
-    if case.variant == "ensemble":
-        _, rows, features, *_ = case.shape
-        return {"x": draw.normal((rows, features)), "targets": draw.normal((rows, 1))}
-    if case.kind == "train_mlp":
-        rows, features, *_, classes = case.shape
-        return {"x": draw.normal((rows, features)), "labels": integers(0, classes, rows)}
-    steps, rows, features, _ = case.shape
-    if case.variant == "characters":
-        return {"tokens": integers(0, VOCABULARY, rows, steps), "labels": integers(0, VOCABULARY, rows, steps)}
-    batch = {"x": draw.normal((rows, steps, features)), "targets": draw.normal((rows, steps, 1))}
-    if case.variant == "bidirectional":
-        return batch | {"lengths": integers(steps // 10, steps + 1, rows)}
-    return batch | {"resets": draw.rng.random((rows, steps)) < 0.02}

@@ -30,14 +30,12 @@ def planned_bytes(compiled: jax.stages.Compiled) -> int | None:
     return plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes - plan.alias_size_in_bytes
 
 
+def as_one_vector(tree: Any) -> np.ndarray:
+    return np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(tree)])
+
+
 def call_program(call: Callable[[], Any]) -> Program:
-    """The answer is all that the call returns, as one vector, and that vector's norm."""
-
-    def to_arrays(result: Any) -> Arrays:
-        results = np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(result)])
-        return {"results": results, "norm": np.sqrt([np.square(results, dtype=np.float64).sum()])}
-
-    return Program(lambda: jax.block_until_ready(call()), to_arrays)
+    return Program(lambda: jax.block_until_ready(call()), lambda result: {"results": as_one_vector(result)})
 
 
 def jit_program(

@@ -1,103 +1,88 @@
-"""One case: check every contender's answer, then time them in turns."""
+"""The harness: contenders' processes, the check of their answers, and their timing in turns."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Arrays, make_inputs
-from benchmarks.program import Memory
-from benchmarks.worker import ContenderError, Worker, memory_in_fresh_process
+from benchmarks.inputs import Arrays
+from benchmarks.program import Program
+from benchmarks.worker import ContenderError, Worker
 
-OURS, FLAX = "ours", "flax"
-
-# The largest norm-wise relative error of any output or gradient.
-TOLERANCES = {"float32": 2e-4, "bfloat16": 5e-2, "int8": 0.0}
-# In a whole model, rounding flips the ReLUs that sit at their kink, and each flip moves the gradient.
-TRAINING_TOLERANCES = {"float32": 1e-2, "bfloat16": 0.15}
-
-# A forward call follows its step, and takes the same inputs.
-_latest_inputs = functools.lru_cache(maxsize=1)(make_inputs)
+OURS, JAX, TORCH = "ours", "jax", "torch"
 
 
-@dataclass
-class Result:
-    case: Case
-    seconds: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    memory: dict[str, Memory] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Row:
+    """Our cost and our peers', by their names. A property's baseline stands as "jax"."""
+
+    work: str
+    costs: Mapping[str, float]
+    unit: str = "ms"
+    layer: Case | None = None  # If it has a ceiling.
 
     @property
-    def ratio(self) -> float | None:
-        """The fastest peer's time over ours."""
-        peers = [seconds for name, seconds in self.seconds.items() if name != OURS]
-        return min(peers) / self.seconds[OURS] if peers and OURS in self.seconds else None
-
-    @contextlib.contextmanager
-    def recording_failure(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except ContenderError as error:
-            self.failures[name] = str(error)
-            self.seconds.pop(name, None)
+    def ratio(self) -> float:
+        best = min(cost for name, cost in self.costs.items() if name != OURS)
+        return best / self.costs[OURS] if self.costs[OURS] else math.inf
 
 
-def race(case: Case, workers: dict[str, Worker], rounds: int) -> Result:
-    result = Result(case)
-    inputs = _latest_inputs(replace(case, mode="step"))
-    reference_case = replace(case, dtype="float32") if case.dtype == "bfloat16" else case
-    with result.recording_failure(FLAX):
-        expected = _answer(workers[FLAX], reference_case, inputs)
-    if result.failures:
-        return result
+class Bench(contextlib.ExitStack):
+    """One run. It keeps a process for each contender until it ends."""
 
-    for name, worker in workers.items():
-        with result.recording_failure(name):
-            if worker.ask("supports", case):
-                if name != FLAX or case != reference_case:
-                    _check(case, _answer(worker, case, inputs), _expected_of(name, case, expected))
-                result.seconds[name] = math.inf
+    def __init__(self, rounds: int, torch_python: str) -> None:
+        super().__init__()
+        self._rounds, self._torch_python = rounds, torch_python
+        self._workers: dict[tuple[str, str], Worker] = {}
+        self.versions: dict[str, str] = {}
 
-    for _ in range(rounds):
-        for name, best in list(result.seconds.items()):
-            with result.recording_failure(name):
-                result.seconds[name] = min(best, workers[name].ask("median_seconds"))
+    def worker(self, name: str, contender: str) -> Worker:
+        """A contender that does not start, as PyTorch where it is missing, is an error."""
+        if (name, contender) not in self._workers:
+            worker = self.enter_context(Worker(contender, self._torch_python if name == TORCH else sys.executable))
+            self.versions |= worker.ask("describe")
+            self._workers[name, contender] = worker
+        return self._workers[name, contender]
 
-    if case.is_training:
-        for name in list(result.seconds):
-            with result.recording_failure(name):
-                result.memory[name] = memory_in_fresh_process(workers[name].contender, case, inputs)
-    return result
+    def milliseconds(self, timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+        """The best of each one's rounds, taken in turns."""
+        turns = [{name: timer() for name, timer in timers.items()} for _ in range(self._rounds)]
+        return {name: 1e3 * min(turn[name] for turn in turns) for name in timers}
+
+    def race(self, workers: Mapping[str, Worker], *request: Any) -> dict[str, float]:
+        """The times of the programs that the workers have prepared."""
+        asked = request or ("median_seconds",)
+        return self.milliseconds({name: functools.partial(worker.ask, *asked) for name, worker in workers.items()})
+
+    def compare(self, what: str, program: Program, baseline: Program) -> Row:
+        """Two programs of this process."""
+        program.run()
+        baseline.run()
+        return Row(what, self.milliseconds({OURS: program.median_seconds, JAX: baseline.median_seconds}))
 
 
-def _answer(worker: Worker, case: Case, inputs: Arrays) -> Arrays:
-    worker.ask("prepare", case, inputs)
+Job = Callable[[Bench], Iterable[Row]]
+
+
+def answer(worker: Worker, *arguments: Any) -> Arrays:
+    worker.ask("prepare", *arguments)
     return worker.ask("answer")
 
 
-def _expected_of(contender: str, case: Case, expected: Arrays) -> Arrays:
-    """Peers may sum a bias's or a scale's gradient in bfloat16, which over many rows leaves no digit right."""
-    if contender == OURS or case.dtype != "bfloat16":
-        return expected
-    return {name: array for name, array in expected.items() if not name.endswith(("bias", "offset", "scale"))}
-
-
-def _check(case: Case, answer: Arrays, expected: Arrays) -> None:
-    tolerance = (TRAINING_TOLERANCES if case.is_training else TOLERANCES)[case.dtype]
+def check(contender: str, actual: Arrays, expected: Arrays, tolerance: float) -> None:
+    """The tolerance is for the norm-wise relative error of each array."""
     for name, wanted in expected.items():
-        if name not in answer or answer[name].shape != wanted.shape:
-            raise ContenderError(f"answered wrongly: {name} is missing or its shape is not {wanted.shape}")
-        error = relative_error(answer[name], wanted)
+        if name not in actual or actual[name].shape != wanted.shape:
+            raise ContenderError(f"{contender} answered wrongly: {name} is missing or its shape is not {wanted.shape}")
+        error = _norm(actual[name] - wanted) / max(_norm(wanted), 1e-30)
         if not error <= tolerance:  # NaN fails too.
-            raise ContenderError(f"answered wrongly: {name} is off by {error:.1e}, where {tolerance:g} is allowed")
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    return _norm(actual - expected) / max(_norm(expected), 1e-30)
+            raise ContenderError(f"{contender} answered wrongly: {name} is off by {error:.1e}, not {tolerance:g}")
 
 
 def _norm(array: np.ndarray) -> float:

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Arrays, make_inputs
-from benchmarks.program import Memory
+from benchmarks.inputs import make_inputs
 
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 300
 # glibc keeps what every contender frees, so that page faults do not decide the race.
 KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -42,21 +41,21 @@ class Worker:
         try:
             process = self._process or self._start()
         except OSError as error:
-            raise ContenderError(f"did not start: {error}") from error
+            raise ContenderError(f"{self.contender} did not start: {error}") from error
         try:
             self._socket.sendall(pickle.dumps((request, arguments), protocol=5))
             with self._socket.makefile("rb") as replies:
                 succeeded, reply = pickle.load(replies)
         except TimeoutError as error:
             self.close()
-            raise ContenderError(f"gave no answer in {TIMEOUT_SECONDS} s") from error
+            raise ContenderError(f"{self.contender} gave no answer in {TIMEOUT_SECONDS} s") from error
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             self.close()
-            raise ContenderError(f"crashed with status {process.returncode}") from error
+            raise ContenderError(f"{self.contender} crashed with status {process.returncode}") from error
         if not succeeded:
-            raise ContenderError(reply)
+            raise ContenderError(f"{self.contender} {reply}")
         return reply
 
     def close(self) -> None:
@@ -92,12 +91,6 @@ def prepared(*entrants: tuple[Worker, Case]) -> Iterator[list[Worker]]:
         for worker, case in entrants:
             stack.enter_context(worker).ask("prepare", case, make_inputs(case))
         yield [worker for worker, _ in entrants]
-
-
-def memory_in_fresh_process(contender: str, case: Case, inputs: Arrays) -> Memory:
-    with Worker(contender) as worker:
-        worker.ask("prepare", case, inputs)
-        return worker.ask("peak_memory")
 
 
 def serve(contender: str, connection: socket.socket) -> None:

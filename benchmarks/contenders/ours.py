@@ -1,6 +1,5 @@
 """jax_xsmm."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 
@@ -25,11 +24,6 @@ def supports(case: Case) -> bool:
 
 
 def prepare(case: Case, inputs: Arrays) -> Program:
-    if case.is_training:
-        # Imported late: the bare operations start sooner without Flax.
-        from benchmarks.training import training_program
-
-        return training_program(case, inputs, importlib.import_module("jax_xsmm.linen"))
     return jit_program(operation(case), to_device(case, inputs), case.mode)
 
 

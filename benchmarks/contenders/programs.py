@@ -3,37 +3,48 @@
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 import jax_xsmm as jx
 from benchmarks.contenders.ours import describe as describe
-from benchmarks.jax_program import call_program
+from benchmarks.inputs import Arrays
+from benchmarks.jax_program import as_one_vector, planned_bytes, to_host
 from benchmarks.program import Program
-from benchmarks.programs import cnn, mlp, recurrent
-from jax_xsmm import linen
+from benchmarks.programs.catalogue import PROGRAMS
+
+
+def operands(name: str) -> tuple[Arrays, list[np.ndarray]]:
+    """For its twin: the initial weights by their paths, and the other arrays bar random keys."""
+    _, params, batch = PROGRAMS[name]()
+    paths = jax.tree.leaves_with_path(params)
+    weights = {jax.tree_util.keystr(path, simple=True, separator="/"): to_host(leaf) for path, leaf in paths}
+    arrays = [
+        to_host(one) for one in jax.tree.leaves(batch) if not jax.dtypes.issubdtype(one.dtype, jax.dtypes.prng_key)
+    ]
+    return {path.removeprefix("params/"): array for path, array in weights.items()}, arrays
 
 
 def prepare(name: str, form: str) -> Program:
-    """`form` is "original", "linen" for that package's `accelerate`, or the type to compute products in."""
-    programs: dict[str, Any] = {**recurrent.PROGRAMS, **mlp.PROGRAMS, **cnn.PROGRAMS}
-    loss, params, batch = programs[name]()
+    """`form` is "original", or the type to compute products in."""
+    loss, params, batch = PROGRAMS[name]()
     has_aux = isinstance(jax.eval_shape(loss, params, *batch), tuple)
-    if form == "linen":
-        loss = linen.accelerate(loss)
-    elif form != "original":
-        loss = jx.accelerate(loss, dtype=form)
-    optimizer = optax.adam(1e-3)
+    loss, optimizer = loss if form == "original" else jx.accelerate(loss, dtype=form), optax.adam(1e-3)
 
-    @jax.jit(donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: Any) -> Any:
         results, gradients = jax.value_and_grad(loss, has_aux=has_aux)(params, *batch)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, results
 
     carried = [params, optimizer.init(params)]
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carried, batch).compile()
 
     def train() -> Any:
-        *carried[:], _ = step(*carried, batch)
-        return carried[1][0].mu  # After the first step this is a tenth of the gradients.
+        *carried[:], results = compiled(*carried, batch)
+        return jax.block_until_ready((carried, results[0] if has_aux else results))[1]
 
-    return call_program(train)
+    def to_arrays(loss: jax.Array) -> Arrays:
+        # After the first step, Adam's mean is a tenth of the gradients.
+        return {"loss": to_host(loss), "gradients": as_one_vector(carried[1][0].mu)}
+
+    return Program(train, to_arrays, planned_bytes(compiled))

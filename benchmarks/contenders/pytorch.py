@@ -27,11 +27,13 @@ def describe() -> dict[str, str]:
     return {"torch": str(torch.__version__)}
 
 
+def has_fast_bfloat16() -> bool:
+    """Without AVX-512 its bfloat16 matrix products have no fast path: a step takes seconds."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def supports(case: Case) -> bool:
-    if case.dtype == "bfloat16" and case.kind not in ("batch_norm", *ROW_NORMS, *POOLS):
-        # Without AVX-512 its bfloat16 matrix products have no fast path: a step takes seconds.
-        return not case.is_training and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return not case.is_training
+    return case.dtype != "bfloat16" or case.kind in ("batch_norm", *ROW_NORMS, *POOLS) or has_fast_bfloat16()
 
 
 def prepare(case: Case, inputs: Arrays) -> Program:

@@ -14,7 +14,6 @@ from benchmarks.contenders import hoisted_scan
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
 from benchmarks.jax_program import Tree, jit_program, to_device
 from benchmarks.program import Program
-from benchmarks.training import training_program
 
 CELLS = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell, "rnn": nn.SimpleCell}
 # A Flax cell keeps one layer per gate. These are the layers that hold each joined array, in gate order.
@@ -35,8 +34,6 @@ def supports(case: Case) -> bool:
 
 
 def prepare(case: Case, inputs: Arrays) -> Program:
-    if case.is_training:
-        return training_program(case, inputs, nn)
     if case.kind == "brgemm":
         a, b = join_blocks(**inputs)
         return jit_program(_integer_product, to_device(case, {"a": a, "b": b}), case.mode)

@@ -10,7 +10,6 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.cases import Shape
-from benchmarks.programs.cnn_sizes import INPUTS
 
 
 def _resized(image: np.ndarray, side: int) -> np.ndarray:
@@ -39,10 +38,3 @@ def digits(shape: Shape) -> np.ndarray:
     count, side, _, channels = shape
     chosen = np.random.default_rng(1).choice(mnist_data()[0].astype(np.uint8), count)
     return _as_batch([_resized(digit.reshape(28, 28), side) for digit in chosen], channels)
-
-
-def batch(name: str) -> np.ndarray:
-    """A program's input. Only a decoder's is noise."""
-    if name == "decoder":
-        return np.random.default_rng(1).standard_normal(INPUTS[name], np.float32)
-    return (digits if name.endswith("digits") else photographs)(INPUTS[name])

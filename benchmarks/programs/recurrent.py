@@ -119,7 +119,7 @@ def bidirectional() -> Any:
     return loss, model.init(KEY(), tokens, lengths), (tokens, lengths)
 
 
-PROGRAMS = {
+PROGRAMS: dict[str, Any] = {
     **{f"ppo_gru_{rows}": functools.partial(ppo_gru, rows) for rows in (1, 4, 16, 64)},
     **{one.__name__: one for one in (haiku_lstms, equinox_gru, keras_lstms, bidirectional)},
 }

@@ -11,7 +11,7 @@ import jax_xsmm as jx
 from benchmarks.cases import Case
 from benchmarks.inputs import make_inputs
 from benchmarks.jax_program import jit_program, to_device
-from benchmarks.properties.comparison import Comparison, compare_times
+from benchmarks.race import JAX, OURS, Bench, Row
 
 ZEROS = 0.9
 
@@ -24,7 +24,7 @@ def uncached_case() -> Case:
     return Case("dense", (1, side, side), "bfloat16", "forward")
 
 
-def kernel_layouts(case: Case, rounds: int) -> Iterator[Comparison]:
+def kernel_layouts(case: Case, bench: Bench) -> Iterator[Row]:
     inputs = make_inputs(case)
     inputs["kernel"][np.random.default_rng(1).random(inputs["kernel"].shape, np.float32) < ZEROS] = 0
     arrays = to_device(case, inputs)
@@ -32,8 +32,8 @@ def kernel_layouts(case: Case, rounds: int) -> Iterator[Comparison]:
 
     plain = jit_program(jx.dense, arrays, case.mode)
     packed, compressed = (jit_program(jx.dense, arrays | {"kernel": kernel}, case.mode) for kernel in kernels.values())
-    yield compare_times("packed / plain", packed, plain, None, rounds)
-    yield compare_times("compressed / plain", compressed, plain, 1, rounds)
-    yield compare_times("compressed / packed", compressed, packed, 1, rounds)
+    yield bench.compare("packed / plain", packed, plain)
+    yield bench.compare("compressed / plain", compressed, plain)
+    yield bench.compare("compressed / packed", compressed, packed)
     compressed_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(kernels["compressed"]))
-    yield Comparison("size, compressed / plain", compressed_bytes / 2**20, arrays["kernel"].nbytes / 2**20, 0.25, "MiB")
+    yield Row("size, compressed / plain", {OURS: compressed_bytes / 2**20, JAX: arrays["kernel"].nbytes / 2**20}, "MiB")

@@ -9,10 +9,10 @@ from benchmarks.cases import GATES, Case
 from benchmarks.contenders import ours, stock_flax
 from benchmarks.inputs import EPSILON, make_inputs
 from benchmarks.jax_program import jit_program, to_device
-from benchmarks.properties.comparison import Comparison, compare_times
+from benchmarks.race import Bench, Row
 
 
-def module_overhead(case: Case, rounds: int) -> Iterator[Comparison]:
+def module_overhead(case: Case, bench: Bench) -> Iterator[Row]:
     linen = importlib.import_module("jax_xsmm.linen")
     arrays = to_device(case, make_inputs(case))
 
@@ -29,4 +29,4 @@ def module_overhead(case: Case, rounds: int) -> Iterator[Comparison]:
     else:
         module = jit_program(dense if case.kind == "dense" else batch_norm, arrays, case.mode)
     bare = jit_program(ours.operation(case), arrays, case.mode)
-    yield compare_times("module / bare operation", module, bare, 1.1, rounds)
+    yield bench.compare("module / bare operation", module, bare)

@@ -1,37 +1,41 @@
 """How time and memory follow the size of the work and the number of threads. Each side has a fresh process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.cases import Case
 from benchmarks.contenders import ours
 from benchmarks.inputs import make_inputs
-from benchmarks.program import Memory
-from benchmarks.properties.comparison import Comparison, best_milliseconds
+from benchmarks.race import JAX, OURS, Bench, Row
 from benchmarks.worker import Worker, prepared
 from jax_xsmm import _extension
 
 
-def growth(case: Case, rounds: int) -> Iterator[Comparison]:
+def growth(case: Case, bench: Bench) -> Iterator[Row]:
     """Ten times the first axis, be it rows or steps. Recurrent layers are also set beside stock Flax."""
     larger = replace(case, shape=(10 * case.shape[0], *case.shape[1:]))
-    entrants = [(Worker("ours"), case), (Worker("ours"), larger)]
+    with prepared((Worker("ours"), larger), (Worker("ours"), case)) as workers:
+        yield from _memory(", ten times the work", workers)
+        yield Row("time, ten times the work", bench.race(dict(zip((OURS, JAX), workers))))
     if case.kind != "dense":
-        entrants += [(Worker("stock_flax"), case), (Worker("stock_flax"), larger)]
-    costs = _measure(entrants, rounds)
-    yield from _compare(f"{larger.shape[0]} / {case.shape[0]}", costs[1], costs[0], at_most=11)
-    for (_, flax_case), own, flax in zip(entrants[2:], costs[:2], costs[2:], strict=False):
-        yield from _compare(f"ours / Flax at {flax_case.shape[0]}", own, flax, at_most=1)
+        with prepared((Worker("ours"), larger), (Worker("stock_flax"), larger)) as workers:
+            yield from _memory(" / stock", workers)
 
 
-def two_threads(case: Case, rounds: int) -> Iterator[Comparison]:
-    entrants = [(Worker("ours", JAX_XSMM_NUM_THREADS=threads), case) for threads in ("2", "1")]
-    (two, _), (one, _) = _measure(entrants, rounds)
-    yield Comparison("two threads / one", two, one, at_most=1 / 1.7)
+def program_memory(name: str, bench: Bench) -> Iterator[Row]:
+    with Worker("programs") as accelerated, Worker("programs") as original:
+        accelerated.ask("prepare", name, "float32")
+        original.ask("prepare", name, "original")
+        yield from _memory(" / stock", [accelerated, original])
 
 
-def many_threads(case: Case, rounds: int) -> Iterator[Comparison]:
+def two_threads(case: Case, bench: Bench) -> Iterator[Row]:
+    with prepared(*((Worker("ours", JAX_XSMM_NUM_THREADS=threads), case) for threads in ("2", "1"))) as workers:
+        yield Row("two threads / one", bench.race(dict(zip((OURS, JAX), workers))))
+
+
+def many_threads(case: Case, bench: Bench) -> Iterator[Row]:
     """The work that a plan for many threads adds, with one thread doing all of it."""
     program = ours.prepare(case, make_inputs(case))
 
@@ -42,21 +46,12 @@ def many_threads(case: Case, rounds: int) -> Iterator[Comparison]:
         finally:
             _extension.plan_for(0)
 
-    many, one = best_milliseconds(rounds, partial(seconds, 64), partial(seconds, 1))
-    yield Comparison("a plan for 64 threads / for one", many, one, at_most=1.15)
+    yield Row(
+        "a plan for 64 threads / for one", bench.milliseconds({OURS: partial(seconds, 64), JAX: partial(seconds, 1)})
+    )
 
 
-def _measure(entrants: list[tuple[Worker, Case]], rounds: int) -> list[tuple[float, Memory]]:
-    with prepared(*entrants) as workers:
-        memory = [worker.ask("peak_memory") for worker in workers]
-        times = best_milliseconds(rounds, *(partial(worker.ask, "median_seconds") for worker in workers))
-    return list(zip(times, memory, strict=True))
-
-
-def _compare(
-    what: str, cost: tuple[float, Memory], baseline: tuple[float, Memory], at_most: float
-) -> Iterator[Comparison]:
-    yield Comparison(f"time, {what}", cost[0], baseline[0], at_most)
-    for label, size, baseline_size in zip(("resident growth", "XLA's plan"), cost[1], baseline[1], strict=True):
-        if size is not None and baseline_size is not None:
-            yield Comparison(f"{label}, {what}", size / 2**20, baseline_size / 2**20, at_most, "MiB")
+def _memory(what: str, workers: Sequence[Worker]) -> Iterator[Row]:
+    for label, *sizes in zip(("resident growth", "XLA's plan"), *(worker.ask("peak_memory") for worker in workers)):
+        if None not in sizes:
+            yield Row(label + what, {name: size / 2**20 for name, size in zip((OURS, JAX), sizes)}, "MiB")

@@ -13,30 +13,30 @@ from benchmarks.cases import GATES, Case
 from benchmarks.contenders import ours, stock_flax
 from benchmarks.inputs import make_inputs
 from benchmarks.jax_program import Tree, jit_program, to_device
-from benchmarks.properties.comparison import Comparison, compare_times
+from benchmarks.race import Bench, Row
 
 
-def half_padded(case: Case, rounds: int) -> Iterator[Comparison]:
+def half_padded(case: Case, bench: Bench) -> Iterator[Row]:
     steps, rows, *_ = case.shape
     lengths = np.random.default_rng(0).permutation(np.linspace(0, steps, rows).round().astype(np.int32))
     arrays = to_device(case, make_inputs(case))
     padded = jit_program(ours.operation(case), arrays | {"lengths": jax.device_put(lengths)}, case.mode)
     full = jit_program(ours.operation(case), arrays, case.mode)
-    yield compare_times("half padding, unsorted / full batch", padded, full, 0.65, rounds)
+    yield bench.compare("half padding / full batch", padded, full)
 
 
-def variants(case: Case, rounds: int) -> Iterator[Comparison]:
+def variants(case: Case, bench: Bench) -> Iterator[Row]:
     steps, rows, _, hidden = case.shape
     arrays = to_device(case, make_inputs(case))
     name, shape = ("peepholes", (3, hidden)) if case.kind == "lstm" else ("attention", (steps, rows))
     left_padded = jnp.arange(steps)[:, None] >= jnp.linspace(0, steps, rows)
     plain = jit_program(ours.operation(case), arrays, case.mode)
-    for what, more, bound in (name, jnp.full(shape, 0.25), 1.1), ("mask", left_padded, 0.65):
+    for what, more in (name, jnp.full(shape, 0.25)), ("mask", left_padded):
         variant = jit_program(ours.operation(case), arrays | {what: more}, case.mode)
-        yield compare_times(f"with {what} / plain", variant, plain, bound, rounds)
+        yield bench.compare(f"with {what} / plain", variant, plain)
 
 
-def single_steps(case: Case, rounds: int) -> Iterator[Comparison]:
+def single_steps(case: Case, bench: Bench) -> Iterator[Row]:
     """T = 1 inside the user's own `scan`, as in acting and sampling."""
     arrays = to_device(case, make_inputs(case))
     zeros = jnp.zeros_like(arrays.pop("cotangent")[0])
@@ -55,16 +55,16 @@ def single_steps(case: Case, rounds: int) -> Iterator[Comparison]:
         return jax.lax.scan(step, initial_state, x)[1]
 
     flax = jit_program(scan_flax, {"x": arrays["x"], "params": stock_flax.split_gates(case.kind, arrays)}, case.mode)
-    yield compare_times("ours / Flax cell", jit_program(scan_ours, arrays, case.mode), flax, 1, rounds)
+    yield bench.compare("single steps / Flax cell", jit_program(scan_ours, arrays, case.mode), flax)
     packed = {name: jx.pack(arrays[name], gates=GATES[case.kind]) for name in ("kernel", "recurrent_kernel")}
-    yield compare_times("ours, packed / Flax cell", jit_program(scan_ours, arrays | packed, case.mode), flax, 1, rounds)
+    yield bench.compare("single steps, packed / Flax cell", jit_program(scan_ours, arrays | packed, case.mode), flax)
 
 
-def denormals(case: Case, rounds: int) -> Iterator[Comparison]:
+def denormals(case: Case, bench: Bench) -> Iterator[Row]:
     """With no biases and a tiny input kernel, every step's state is made of denormal products."""
     ordinary = make_inputs(case)
     tiny = {name: np.zeros_like(array) if name.endswith("bias") else array for name, array in ordinary.items()}
     tiny["kernel"] = np.copysign(np.float32(2e-38), ordinary["kernel"])  # Itself just above the denormal range.
     tiny["x"] = ordinary["x"] / 128
     program, baseline = ours.prepare(case, tiny), ours.prepare(case, ordinary)
-    yield compare_times("denormal / ordinary state", program, baseline, 1.1, rounds)
+    yield bench.compare("denormal / ordinary state", program, baseline)

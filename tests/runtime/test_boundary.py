@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import assert_close, normal, wide
 from support.every_target import (
+    epilogue_inputs,
+    epilogue_step,
     inputs,
     random_inputs,
     random_step,
@@ -85,6 +87,7 @@ def well_formed_calls():
         jax.jit(training_step(jx)).lower(*inputs())
         jax.jit(window_step(jx)).lower(*window_inputs())
         jax.jit(row_norm_step(jx)).lower(*row_norm_inputs())
+        jax.jit(epilogue_step(jx)).lower(*epilogue_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 

@@ -11,6 +11,8 @@ import pytest
 from support import assert_close, buffers, normal, run_native, targets, wide
 from support.every_target import (
     SPARSE,
+    epilogue_inputs,
+    epilogue_step,
     inputs,
     random_inputs,
     random_step,
@@ -37,6 +39,7 @@ LATER_STEPS = {
     "random_bits_v1": (random_step, random_inputs),
     "windows_v1": (window_step, window_inputs),
     "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
+    "epilogues_v1": (epilogue_step, epilogue_inputs),
 }
 TOLERANCE = 2e-5
 
@@ -95,7 +98,13 @@ def test_the_saved_steps_use_every_target():
     programs = [load()[0], *(load_step(name)[0] for name in LATER_STEPS)]
     assert {target for program in programs for target in targets(program)} == set(_extension.targets())
     later = {"mask", "peepholes", "dpeepholes", "attention", "dattention", "packed_projection", "dprojection"}
-    assert later <= buffers(programs[-1].as_text())
+    assert later <= buffers(load_step("row_norms_and_cells_v1")[0].as_text())
+
+
+@pytest.mark.parametrize("layer", ["dense", "conv"])
+def test_the_saved_epilogues_use_every_buffer(layer):
+    calls = [line for line in load_step("epilogues_v1")[0].as_text().splitlines() if f'"jax_xsmm_{layer}' in line]
+    assert {"scale", "residual", "gate", "product", "dscale", "dresidual", "dgate"} <= buffers("\n".join(calls))
 
 
 def serving(ops):

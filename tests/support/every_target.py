@@ -96,6 +96,23 @@ def row_norm_inputs():
     return waves((6, 4, 4), (4,), (4,), (4, 20), (3, 5), (5, 4), (4, 12), (6, 4))
 
 
+def epilogue_step(ops):
+    """The loss and gradients of a convolution and a dense layer with every step of an epilogue."""
+
+    def loss(x, window, kernel, scale, bias, residual, gate):
+        def following(product):
+            return jax.nn.silu(product * scale + bias + residual) * gate
+
+        y = following(jax.lax.conv_general_dilated(x, window, [1], "SAME", dimension_numbers=("NHC", "HIO", "NHC")))
+        return jnp.sin(following(y @ kernel)).sum()
+
+    return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, range(7))
+
+
+def epilogue_inputs():
+    return waves((2, 6, 3), (3, 3, 5), (5, 5), (5,), (5,), (2, 6, 5), (2, 6, 5))
+
+
 def random_step(ops):
     """Random bits in both of JAX's layouts."""
 

@@ -21,7 +21,8 @@ Index LongRows(Index rows, Index columns, std::initializer_list<Matrix> matrices
 class Joined {
  public:
   Joined(const Epilogue& epilogue, Index columns) : steps(epilogue.From(0, 0, kPanel)) {
-    for (auto [row, repeated] : {std::pair{&steps.scale, scales_}, std::pair{&steps.bias, biases_}}) {
+    for (auto [row, repeated] :
+         {std::pair{&steps.shift, shifts_}, std::pair{&steps.scale, scales_}, std::pair{&steps.bias, biases_}}) {
       for (Index i = 0; i < kPanel && *row; ++i) std::copy_n(*row, columns, repeated + i * columns);
       if (*row) *row = repeated;
     }
@@ -30,7 +31,7 @@ class Joined {
   Epilogue steps;
 
  private:
-  float scales_[kPanel * kShortRow], biases_[kPanel * kShortRow];
+  float shifts_[kPanel * kShortRow], scales_[kPanel * kShortRow], biases_[kPanel * kShortRow];
 };
 
 void BackThroughBlock(const Backend& backend, const Epilogue& steps, const EpilogueGradients& to, Index rows,

@@ -88,6 +88,7 @@ template <class Function>
                  *const kept = steps.kept.Row(row).as<float>();
     ForEachVector(columns, [&](Index i, auto lanes) {
       Vec z = LoadFloats(own + i, lanes);
+      if (steps.shift) z += LoadFloats(steps.shift + i, lanes);
       if (product) Store(product + i, z, lanes);
       if (steps.scale) z *= LoadFloats(steps.scale + i, lanes);
       if (steps.bias) z += LoadFloats(steps.bias + i, lanes);

@@ -5,7 +5,7 @@
 
 namespace jax_xsmm {
 
-// y = activation(sums * scale + bias + residual) * gate. Any array may be absent.
+// y = activation((sums + shift) * scale + bias + residual) * gate. Any array may be absent. A shift needs a scale.
 struct Epilogue {
   const float *scale = nullptr, *bias = nullptr;  // For each column.
   Matrix residual = {};
@@ -13,8 +13,10 @@ struct Epilogue {
   Matrix gate = {};
 
   // The forward pass writes these as float32, for the backward pass to read.
-  Matrix product = {};  // The sums, for the scale's gradient.
+  Matrix product = {};  // The shifted sums, for the scale's gradient.
   Matrix kept = {};     // The activation's input if its derivative needs that, and else its value.
+
+  const float* shift = nullptr;  // Its gradient is the bias's times the scale.
 
   // Whether the gradient of the sums is another than that of y.
   [[gnu::always_inline]] bool ChangesGradient() const { return scale || activation != Activation::kNone || gate; }
@@ -24,9 +26,10 @@ struct Epilogue {
 
   // For a block of every `step`th row.
   [[gnu::always_inline]] Epilogue From(Index row, Index column, Index step = 1) const {
-    return {
-        scale ? scale + column : nullptr, bias ? bias + column : nullptr,  residual.From(row, column, step), activation,
-        gate.From(row, column, step),     product.From(row, column, step), kept.From(row, column, step)};
+    return {scale ? scale + column : nullptr, bias ? bias + column : nullptr,
+            residual.From(row, column, step), activation,
+            gate.From(row, column, step),     product.From(row, column, step),
+            kept.From(row, column, step),     shift ? shift + column : nullptr};
   }
 };
 

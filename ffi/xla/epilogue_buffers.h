@@ -17,6 +17,7 @@ class EpilogueBuffers {
     if (is_forward) {
       bias_ = call.Operand("bias", kFloat32, {columns}, kOptional);
       residual_ = like_y("residual", false, kOptional, kFloats);
+      if (scale_) shift_ = call.Operand("shift", kFloat32, {columns}, kOptional);
       if (scale_) product_ = like_y("product", true, kOptional, kFloat32);
       if (activates || gate_) kept_ = like_y("kept", true, kOptional, kFloat32);
     } else {
@@ -44,7 +45,8 @@ class EpilogueBuffers {
             activation_,
             matrix(gate_),
             matrix(product_),
-            matrix(kept_)};
+            matrix(kept_),
+            shift_[group].as<float>()};
   }
   OperandGradients Gradients(Index group) const {
     return {dscale_[group], dbias_[group], dresidual_[group], dgate_[group]};
@@ -52,7 +54,7 @@ class EpilogueBuffers {
 
  private:
   const Activation activation_;
-  Array scale_, gate_, bias_, residual_, product_, kept_, dscale_, dbias_, dresidual_, dgate_;
+  Array scale_, gate_, shift_, bias_, residual_, product_, kept_, dscale_, dbias_, dresidual_, dgate_;
   Index columns_;
 };
 

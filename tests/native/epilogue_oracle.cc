@@ -7,18 +7,20 @@ EpilogueCase::EpilogueCase(Random& random, const Values& sums, Index columns, co
   const auto like_y = [&] { return random.Floats(sums.size(), random.FloatType()); };
   bias_ = random.Maybe(random.Floats(columns));
   if (random.OneIn(4)) scale_ = random.Floats(columns);
+  if (scale_ && random.Coin()) shift_ = random.Floats(columns);
   if (random.OneIn(4)) residual_ = like_y();
   if (random.OneIn(4)) gate_ = like_y();
   saves_ = random.Coin(), wants_dbias_ = !random.OneIn(4), wants_dscale_ = scale_ && !random.OneIn(4);
   wants_dresidual_ = residual_ && !random.OneIn(4), wants_dgate_ = gate_ && !random.OneIn(4);
   for (size_t i = 0; i < sums.size(); ++i) {
     const double scale = scale_ ? (*scale_)[i % columns] : 1, gate = gate_ ? (*gate_)[i] : 1;
-    const double z = sums[i] * scale + (bias_ ? (*bias_)[i % columns] : 0) + (residual_ ? (*residual_)[i] : 0);
+    if (shift_) product_[i] += (*shift_)[i % columns];
+    const double z = product_[i] * scale + (bias_ ? (*bias_)[i % columns] : 0) + (residual_ ? (*residual_)[i] : 0);
     const auto [value, slope] = Activated(activation_, z);
     const double dz = dy[i] * gate * slope;
     y.push_back(value * gate), kept_.push_back(KeepsInput(activation_) ? z : value);
     dsums.push_back(dz * scale), dresidual_.push_back(dz), dgate_.push_back(dy[i] * value);
-    dbias_[i % columns] += dz, dscale_[i % columns] += dz * sums[i];
+    dbias_[i % columns] += dz, dscale_[i % columns] += dz * product_[i];
   }
 }
 
@@ -30,7 +32,8 @@ Epilogue EpilogueCase::Forward(Memory& memory) const {
           activation_,
           {memory.Input(gate_), columns_},
           {memory.OutputIf(saves_ && scale_, y.size()), columns_},
-          {memory.OutputIf(keeps, y.size()), columns_}};
+          {memory.OutputIf(keeps, y.size()), columns_},
+          memory.Input(shift_).as<float>()};
 }
 
 void EpilogueCase::ExpectSaved(const Epilogue& forward, double tolerance) const {

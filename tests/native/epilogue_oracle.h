@@ -25,7 +25,7 @@ class EpilogueCase {
  private:
   const Index columns_;
   const Activation activation_;
-  std::optional<Array> scale_, bias_, residual_, gate_;
+  std::optional<Array> shift_, scale_, bias_, residual_, gate_;
   bool saves_, wants_dscale_, wants_dbias_, wants_dresidual_, wants_dgate_;
   Values product_, kept_, dscale_, dbias_, dresidual_, dgate_;
 };

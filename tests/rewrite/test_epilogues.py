@@ -50,6 +50,7 @@ def drawn(seed, kind):
     rng, (product, *shapes, full, column) = random.Random(f"{seed} {kind}"), PRODUCTS[kind]
     activation = rng.choice([None, "relu", "tanh", "silu", "gelu"])
     steps = [step for step in ("scale", "bias", "residual") if rng.random() < 0.6]
+    steps = ["shift"] * ("scale" in steps and rng.random() < 0.5) + steps
     steps += [activation, "gate"][: rng.randint(1, 2)] if activation else []
     dtype = rng.choice([np.float32] * 3 + [jnp.bfloat16]) if activation != "relu" else np.float32
 
@@ -57,7 +58,9 @@ def drawn(seed, kind):
         y = product(x, kernel)
         actions = {"scale": lambda y: scale * y, "bias": lambda y: y - bias, "residual": lambda y: residual + y}
         for step in steps:
-            y = (actions | {"gate": lambda y: y * gate}).get(step, getattr(jax.nn, step, None))(y)
+            y = (actions | {"gate": lambda y: y * gate, "shift": lambda y: y + 2 * bias}).get(
+                step, getattr(jax.nn, step, None)
+            )(y)
         return y
 
     args = [noise(index, *shape, dtype=dtype) for index, shape in enumerate([*shapes, column, column, full, full])]
@@ -75,7 +78,7 @@ def test_any_steps(seed, kind):
 
 def everything(product):
     return lambda x, kernel, scale, bias, residual, gate: (
-        jax.nn.silu(product(x, kernel) * scale + bias + residual) * gate
+        jax.nn.silu((product(x, kernel) - bias) * scale + bias + residual) * gate
     )
 
 
@@ -126,10 +129,11 @@ def test_it_can_be_transposed_where_it_is_linear(name):
 ENDINGS = {
     "frozen norm": (
         lambda y, a, b: jax.nn.relu((y + a - b) * lax.rsqrt(b * b + 1) + 2 * a),
-        [("scale", "bias", "relu")],
+        [("shift", "scale", "bias", "relu")],
     ),
     "rounding": (lambda y, a, b: y + (big := lax.stop_gradient(1e6 * a)) - big, [("bias",)]),
-    "numbers": (lambda y, a, b: (y + 2.0**23 - 2.0**23) / 8, [("scale", "bias")]),
+    "numbers": (lambda y, a, b: (y + 2.0**23 - 2.0**23) / 8, [("shift", "scale")]),
+    "two scales": (lambda y, a, b: y * a * b, [("scale",)]),
     "scaled residual": (lambda y, a, b: (y + X) * a, [("residual",)]),
     "subtracted": (lambda y, a, b: a - y, [()]),
     "by zero": (lambda y, a, b: y / 0.0, [()]),
@@ -151,6 +155,40 @@ def test_where_it_ends(name):
 
     assert_same(layer, X, KERNEL, X[0], X[1])
     assert fused(layer, X, KERNEL, X[0], X[1]) == expected
+
+
+@pytest.mark.parametrize("kind", ["dense", "conv"])
+@pytest.mark.parametrize("factor", [np.inf, 3e38])
+def test_a_huge_scale_after_a_bias_gives_the_limit(kind, factor):
+    x, kernel, scale, bias, *_ = operands(kind)
+
+    def function(scale):
+        return jax.nn.sigmoid((PRODUCTS[kind][0](jnp.asarray(x), kernel) + bias) * scale)
+
+    scale = np.full_like(scale, factor)
+    assert fused(function, scale) == [("shift", "scale", "sigmoid")]
+    np.testing.assert_allclose(jax.jit(jx.accelerate(function))(scale), function(scale), atol=1e-30, equal_nan=False)
+
+
+def test_two_scales_do_not_overflow_together():
+    def function(scale):
+        return (1e-15 * jnp.asarray(X)) @ (1e-15 * KERNEL) * scale * scale
+
+    assert_alike(jax.jit(jx.accelerate(function))(X[0] * 1e20), function(X[0] * 1e20))
+
+
+def test_the_gradient_of_a_scale_after_a_large_mean_keeps_its_digits(backend):
+    x, kernel = np.sign(noise(0, 64, 8)), np.sign(noise(1, 8, 16))
+    x[:, 0], kernel[0] = 1, 200
+
+    def gradient(function, dtype):
+        def loss(scale, x, kernel, mean):
+            return (((x @ kernel - mean) * scale).astype(np.float32) * np.sign(noise(2, 64, 16))).sum()
+
+        arrays = np.full(16, 0.25), x, kernel, np.full(16, 200)
+        return jax.jit(jax.grad(function(loss)))(*(one.astype(dtype) for one in arrays)).astype(np.float32)
+
+    np.testing.assert_array_equal(gradient(jx.accelerate, jnp.bfloat16), gradient(lambda loss: loss, np.float32))
 
 
 def names(function, *args):

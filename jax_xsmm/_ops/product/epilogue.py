@@ -1,4 +1,7 @@
-"""What follows a layer's product: `activation(product * scale + bias + residual) * gate`, each step optional."""
+"""What follows a layer's product: `activation((product + shift) * scale + bias + residual) * gate`.
+
+Each step is optional, but a shift needs a scale. Folded into the bias, it would be NaN at an infinite scale.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,14 +12,14 @@ import numpy as np
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, static, total
 
-PER_COLUMN = "scale", "bias"
+PER_COLUMN = "shift", "scale", "bias"
 LIKE_Y = "residual", "gate"
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    arrays: Arrays  # Those of the four that there are.
+    arrays: Arrays  # Those of the five that there are.
     activation: str | None = static()
 
     @property
@@ -28,15 +31,16 @@ class Epilogue:
     @property
     def added(self) -> tuple[tuple[str, np.dtype], ...]:
         """The names and types of the arrays that are only added, which no derivative reads."""
-        return tuple((name, self.arrays[name].dtype) for name in ("bias", "residual") if name in self.arrays)
+        return tuple((name, self.arrays[name].dtype) for name in ("shift", "bias", "residual") if name in self.arrays)
 
-    def stages(self, product: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The activation's input, its value, and the result, all in the product's type."""
+    def stages(self, product: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """The shifted product, the activation's input, its value, and the result, all in the product's type."""
         own = like(product, self.arrays)
+        product = product + own["shift"] if "shift" in own else product
         z = total(product * own["scale"] if "scale" in own else product, own.get("bias"), own.get("residual"))
         assert z is not None
         value = activations.activate(self.activation, z)
-        return z, value, value * own["gate"] if "gate" in own else value
+        return product, z, value, value * own["gate"] if "gate" in own else value
 
     def __call__(self, product: jax.Array) -> jax.Array:
         return self.stages(product)[-1]

@@ -18,7 +18,7 @@ from jax_xsmm._ops.product.epilogue import LIKE_Y, PER_COLUMN, Epilogue, like
 class FusedLayer(Operation):
     """`y = epilogue(product of x and kernel)`.
 
-    For derivatives it may save `product`, and `kept`: what the activation's derivative is a function of.
+    For derivatives it may save the shifted `product`, and `kept`: what the activation's derivative is a function of.
     """
 
     epilogue: Names  # `Epilogue.steps`.
@@ -59,7 +59,11 @@ class FusedLayer(Operation):
     def is_linear_in(self, names: set[str]) -> bool:
         if "gate" in names:
             return names == {"gate"}
-        return self.activation is None and len(names - {"bias", "residual"}) <= 1
+        return (
+            self.activation is None
+            and len(names - {"shift", "bias", "residual"}) <= 1
+            and not {"shift", "scale"} <= names
+        )
 
     def joins_rows(self, groups: int, changing: set[str]) -> bool:
         return not self._shares_product(changing)
@@ -95,12 +99,14 @@ class FusedLayer(Operation):
         return present(y=None if y is None else y.astype(self.out_dtype), product=product, kept=kept)
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
-        product = self._product(operands)
-        return self._outputs(product, *Epilogue(operands, self.activation).stages(product))
+        return self._outputs(*Epilogue(operands, self.activation).stages(self._product(operands)))
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
         y = jax.ShapeDtypeStruct(self._y_shape(kept["x"].shape[0]), FLOAT32)
-        own, down, dproduct = like(y, kept), like(y, moving), self._push_product(kept, moving)
+        own, down = like(y, kept), like(y, moving)
+        dproduct = total(
+            self._push_product(kept, moving), jnp.broadcast_to(down["shift"], y.shape) if "shift" in down else None
+        )
         dz = total(
             dproduct * own["scale"] if dproduct is not None and "scale" in own else dproduct,
             kept["product"] * down["scale"] if "scale" in down else None,
@@ -139,7 +145,8 @@ class FusedLayer(Operation):
             operands["kept"] = arrays[self._kept]
         if "dscale" in wanted:
             operands["product"] = arrays["product"]
-        results = {name: Spec(one.shape, FLOAT32) for name, one in only(wanted, *map(derivative, PER_COLUMN)).items()}
+        columns = only(wanted, "dscale", "dbias") | ({"dbias": wanted["dshift"]} if "dshift" in wanted else {})
+        results = {name: Spec(one.shape, FLOAT32) for name, one in columns.items()}
         if self.activation or "gate" in self.epilogue:  # Else the residual's gradient is dy itself.
             results |= only(wanted, "dresidual", "dgate")
         return operands, results
@@ -147,5 +154,7 @@ class FusedLayer(Operation):
     @staticmethod
     def _epilogue_gradients(call: NativeCall, arrays: Arrays, written: Arrays, wanted: Specs) -> Arrays:
         given = {"dresidual": jnp.broadcast_to(arrays["dy"], call.groups + call.shape(arrays["dy"]))} | written
+        if "dshift" in wanted:
+            given["dshift"] = written["dbias"] * arrays["scale"].astype(FLOAT32)
         own = only(wanted, *map(derivative, PER_COLUMN + LIKE_Y))
         return {name: given[name].astype(dtype) for name, (_, dtype) in own.items()}

@@ -1,4 +1,4 @@
-"""What follows a product: `activation(product * scale + bias + residual) * gate`, in any spelling."""
+"""What follows a product: `activation((product + shift) * scale + bias + residual) * gate`, in any spelling."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast, present
 from jax_xsmm._ops.product.epilogue import Epilogue
 from jax_xsmm._rewrite.algebra.axes import Order, View, earliest, latest
 from jax_xsmm._rewrite.algebra.constants import constant
@@ -55,15 +55,15 @@ class Following:
                 continue
             own = view.read(next(given), columns) if view else jnp.float32(number)
             own = jnp.broadcast_to(-own if view and number < 0 else own, [shape[label] for label in columns])
-            found |= _with_column_step(found, kind, own)
+            found = _with_column_step(found, kind, own)
         return Epilogue(found, self.activation)
 
 
 def _with_column_step(found: Arrays, kind: str, own: jax.Array) -> Arrays:
-    """Several scales and biases, as a frozen batch norm has, are one of each."""
+    """Several biases are one, and that before the scale is the shift."""
     if kind == "bias":
-        return {"bias": cast(found["bias"], FLOAT32) + cast(own, FLOAT32) if "bias" in found else own}
-    return {"scale": own} | {name: cast(array, FLOAT32) * cast(own, FLOAT32) for name, array in found.items()}
+        return found | {"bias": cast(found["bias"], FLOAT32) + cast(own, FLOAT32) if "bias" in found else own}
+    return present(shift=found.get("bias"), scale=own)
 
 
 def what_follows(site: Site, product: View, columns: Collection[int]) -> Following:
@@ -112,4 +112,5 @@ def _may_follow(found: Following, step: _Step) -> bool:
         return bool(found.activation) and step.kind == "gate" and not found.has("gate")
     if step.kind == "bias":  # An array that is added and taken away again is there for its rounding. XLA folds numbers.
         return step.view is None or all(own.view != step.view for own in found.steps if own.kind == "bias")
-    return not found.has("residual")
+    # The product of two scales could overflow where the program does not.
+    return not found.has("residual") and not found.has(step.kind)

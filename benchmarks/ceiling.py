@@ -67,6 +67,9 @@ class Ceiling:
             return None  # No vector loop bounds the tile unit.
         if case.kind == "dense":
             products = math.prod(case.shape)
+        elif case.kind == "attention":  # Of all pairs, so a mask can pass the ceiling.
+            *pairs, _, size = case.shape
+            products = math.prod(pairs) * 2 * size
         elif case.kind == "conv":  # As if summed directly, so Winograd's algorithm can pass the ceiling.
             window = case.window
             products = math.prod(window.result[:-1] + window.kernel) // window.input_dilation**window.axes

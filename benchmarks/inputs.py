@@ -11,7 +11,7 @@ Arrays = dict[str, np.ndarray]
 EPSILON = 1e-5
 # Norms keep these in float32 whatever the type of the data, as mixed-precision training does.
 PER_CHANNEL = ("scale", "offset", "mean", "var")
-NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths", "mask")
+NOT_DIFFERENTIATED = ("cotangent", "image", "mean", "var", "lengths", "mask", "open")
 
 
 def make_inputs(case: Case) -> Arrays:
@@ -23,11 +23,13 @@ def make_inputs(case: Case) -> Arrays:
         return _row_norm(case, draw)
     if case.kind in POOLS:
         return {"x": draw.normal(case.window.image), "cotangent": draw.normal(case.window.result)}
-    return {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm, "brgemm": _brgemm}[case.kind](case, draw)
+    return {"attention": _attention, "dense": _dense, "conv": _conv, "batch_norm": _batch_norm, "brgemm": _brgemm}[
+        case.kind
+    ](case, draw)
 
 
 def stored_type(case: Case, name: str) -> str:
-    return "float32" if name in PER_CHANNEL else case.dtype
+    return "bool" if name == "open" else "float32" if name in PER_CHANNEL else case.dtype
 
 
 def join_blocks(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,6 +60,16 @@ def _dense(case: Case, draw: _Draw) -> Arrays:
     rows, features, units = case.shape
     x, kernel, bias = draw.normal((rows, features)), draw.kernel(features, units), draw.normal((units,), 0.1)
     return {"x": x, "kernel": kernel, "bias": bias, "cotangent": draw.relu_cotangent(x @ kernel + bias)}
+
+
+def _attention(case: Case, draw: _Draw) -> Arrays:
+    """Heads lie as a projection leaves them."""
+    batch, queries, keys, heads, key_heads, size = case.shape
+    inputs = {name: draw.normal((batch, queries, heads, size)) for name in ("query", "cotangent")}
+    inputs |= {name: draw.normal((batch, keys, key_heads, size)) for name in ("key", "value")}
+    if case.variant == "padded":
+        inputs["open"] = np.arange(keys) < draw.rng.integers(keys // 8, keys + 1, (batch, 1, 1, 1))
+    return inputs | ({"bias": draw.normal((1, heads, queries, keys))} if case.variant == "biased" else {})
 
 
 def _conv(case: Case, draw: _Draw) -> Arrays:

@@ -34,6 +34,10 @@ def as_one_vector(tree: Any) -> np.ndarray:
     return np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
 
+def attention(function: Callable[..., jax.Array], case: Case) -> Callable[..., jax.Array]:
+    return lambda open=None, **arrays: function(**arrays, mask=open, is_causal=case.variant == "causal")
+
+
 def call_program(call: Callable[[], Any]) -> Program:
     return Program(lambda: jax.block_until_ready(call()), lambda result: {"results": as_one_vector(result)})
 

@@ -6,7 +6,9 @@ TARGETS = {
     "mlp, float32": 1.3,
     "mlp, bfloat16": 1.6,
     "cnn, float32": 1.5,
+    "transformer, float32": 1.35,
     # Layers.
+    "attention, step": 1.6,
     "dense, step": 1.5,
     "batch_norm, step": 1.6,
     "layer_norm, step": 1.5,

@@ -1,4 +1,4 @@
-"""Fast dense, convolutional, normalisation and recurrent layers for JAX on CPUs."""
+"""Fast attention, dense, convolutional, normalisation and recurrent layers for JAX on CPUs."""
 
 import pkgutil
 
@@ -12,6 +12,7 @@ from jax_xsmm import _pickles, reference  # noqa: F401
 from jax_xsmm._core.machine import cpu_info, export_checks
 from jax_xsmm._core.memory import keep_memory
 from jax_xsmm._core.public import publish
+from jax_xsmm._ops.attention.native import dot_product_attention
 from jax_xsmm._ops.batch_norm.native import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import Statistics, merge_statistics
 from jax_xsmm._ops.brgemm.native import brgemm
@@ -38,6 +39,7 @@ __all__ = [
     "conv",
     "cpu_info",
     "dense",
+    "dot_product_attention",
     "explain",
     "export_checks",
     "group_norm",

@@ -1,6 +1,7 @@
 """Every operation in plain JAX, at the highest precision: the specification, and what runs where the kernels do not."""
 
 from jax_xsmm._core.public import publish
+from jax_xsmm._ops.attention.equations import dot_product_attention
 from jax_xsmm._ops.batch_norm.equations import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import merge_statistics
 from jax_xsmm._ops.brgemm.equations import brgemm
@@ -17,6 +18,7 @@ __all__ = [
     "brgemm",
     "conv",
     "dense",
+    "dot_product_attention",
     "group_norm",
     "gru",
     "layer_norm",

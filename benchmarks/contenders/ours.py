@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jax_xsmm as jx
 from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case, Window
 from benchmarks.inputs import EPSILON, Arrays
-from benchmarks.jax_program import jit_program, to_device
+from benchmarks.jax_program import attention, jit_program, to_device
 from benchmarks.program import Program
 
 
@@ -31,6 +31,8 @@ def operation(case: Case) -> Callable[..., jax.Array]:
     """A function of the case's inputs, by name."""
     if case.kind in GATES:
         return lambda **arrays: getattr(jx, case.kind)(**arrays, time_major=True)[0]
+    if case.kind == "attention":
+        return attention(jx.dot_product_attention, case)
     if case.kind == "dense":
         return partial(jx.dense, activation="relu")
     if case.kind == "conv":

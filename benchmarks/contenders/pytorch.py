@@ -44,7 +44,7 @@ def prepare(case: Case, inputs: Arrays) -> Program:
     tensors = {name: _to_tensor(case, name, array) for name, array in inputs.items()}
     varied = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in NOT_DIFFERENTIATED}
     builders = dict.fromkeys(GATES, _recurrent) | dict.fromkeys(POOLS, _pool) | dict.fromkeys(ROW_NORMS, _row_norm)
-    build = (builders | {"dense": _dense, "conv": _conv, "batch_norm": _batch_norm})[case.kind]
+    build = (builders | {"attention": _attention, "dense": _dense, "conv": _conv, "batch_norm": _batch_norm})[case.kind]
     forward = build(case, tensors | varied)
     leaves = list(varied.values())
     torch.set_grad_enabled(case.mode == "step")
@@ -87,6 +87,17 @@ def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
 def _dense(case: Case, tensors: Tensors) -> Forward:
     x, kernel, bias = tensors["x"], tensors["kernel"], tensors["bias"]
     return lambda: functional.linear(x, kernel, bias).relu_()
+
+
+def _attention(case: Case, tensors: Tensors) -> Forward:
+    *_, heads, key_heads, _ = case.shape
+    mask, is_causal = tensors.get("open", tensors.get("bias")), case.variant == "causal"
+    return lambda: functional.scaled_dot_product_attention(
+        *(tensors[name].transpose(1, 2) for name in ("query", "key", "value")),
+        mask,
+        is_causal=is_causal,
+        enable_gqa=heads != key_heads,
+    ).transpose(1, 2)
 
 
 def own_kernel(kernel: torch.Tensor, transposed: bool) -> torch.Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case
 from benchmarks.contenders import hoisted_scan
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
-from benchmarks.jax_program import Tree, jit_program, to_device
+from benchmarks.jax_program import Tree, attention, jit_program, to_device
 from benchmarks.program import Program
 
 CELLS = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell, "rnn": nn.SimpleCell}
@@ -42,6 +42,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
     arrays = to_device(case, inputs)
     if case.kind in GATES:
         return recurrent_program(case, arrays, nn.RNN)
+    if case.kind == "attention":
+        return jit_program(attention(jax.nn.dot_product_attention, case), arrays, case.mode)
     if case.kind in ROW_NORMS:
         return jit_program(partial(_row_norm, case), arrays, case.mode)
     if case.kind == "conv" or case.kind in POOLS:

@@ -7,10 +7,10 @@ from benchmarks.contenders.pytorch import describe as describe
 from benchmarks.contenders.pytorch import has_fast_bfloat16
 from benchmarks.inputs import Arrays
 from benchmarks.program import Program
-from benchmarks.twins import cnn, mlp, recurrent
+from benchmarks.twins import cnn, mlp, recurrent, transformers
 from benchmarks.twins.layers import Layers
 
-TWINS = recurrent.TWINS | mlp.TWINS | cnn.TWINS
+TWINS = recurrent.TWINS | mlp.TWINS | cnn.TWINS | transformers.TWINS
 
 
 def supports(dtype: str) -> bool:

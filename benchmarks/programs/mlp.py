@@ -67,26 +67,6 @@ def batch_norm_mlp() -> Any:
     return loss, variables["params"], (variables["batch_stats"], x, jax.random.randint(KEY(), (256,), 0, 10))
 
 
-class Transformer(nn.Module):
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x, mask = nn.Embed(256, 256)(tokens), nn.make_causal_mask(tokens)
-        for _ in range(4):
-            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x), mask=mask)
-            x += nn.Dense(256)(nn.gelu(nn.Dense(1024)(nn.LayerNorm()(x))))
-        return nn.Dense(256)(nn.LayerNorm()(x))
-
-
-def transformer() -> Any:
-    model, tokens = Transformer(), jax.random.randint(KEY(), (8, 65), 0, 256)
-
-    def loss(params: Any, tokens: jax.Array) -> jax.Array:
-        logits: Any = model.apply(params, tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
-    return loss, model.init(KEY(), tokens), (tokens,)
-
-
 def neural_ode() -> Any:
     field, start = nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(8)]), normal(1, 8)
 
@@ -103,4 +83,4 @@ def neural_ode() -> Any:
     return loss, field.init(KEY(), start), (start, normal(100, 1, 8))
 
 
-PROGRAMS = {one.__name__: one for one in (sac_critics, ppo_policy, batch_norm_mlp, transformer, neural_ode)}
+PROGRAMS = {one.__name__: one for one in (sac_critics, ppo_policy, batch_norm_mlp, neural_ode)}

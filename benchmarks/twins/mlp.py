@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from benchmarks.twins.layers import Layers
 from benchmarks.twins.recurrent import clipped_objective, cross_entropy
@@ -38,21 +37,6 @@ def batch_norm_mlp(layers: Layers, *arrays: Tensor) -> Tensor:
     return cross_entropy(layers.linear("Dense_2", x), labels)
 
 
-def transformer(layers: Layers, tokens: Tensor) -> Tensor:
-    x = layers.embed("Embed_0", tokens[:, :-1])
-    for index in range(4):
-        name, y = f"MultiHeadDotProductAttention_{index}", layers.layer_norm(f"LayerNorm_{2 * index}", x)
-        q, k, v = (
-            layers.linear(f"{name}/{one}", y).unflatten(-1, (4, -1)).transpose(1, 2)
-            for one in ("query", "key", "value")
-        )
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + layers.linear(f"{name}/out", y.transpose(1, 2).flatten(2))
-        y = layers.linear(f"Dense_{2 * index + 1}", layers.layer_norm(f"LayerNorm_{2 * index + 1}", x))
-        x = x + layers.linear(f"Dense_{2 * index}", functional.gelu(y, approximate="tanh"))
-    return cross_entropy(layers.linear("Dense_8", layers.layer_norm("LayerNorm_8", x)), tokens[:, 1:])
-
-
 def neural_ode(layers: Layers, x: Tensor, path: Tensor) -> Tensor:
     def slope(x: Tensor) -> Tensor:
         return mlp(layers, x, "layers_0", "layers_2", "layers_4")
@@ -62,5 +46,5 @@ def neural_ode(layers: Layers, x: Tensor, path: Tensor) -> Tensor:
 
 
 TWINS: dict[str, Callable[..., Tensor]] = {
-    one.__name__: one for one in (sac_critics, ppo_policy, batch_norm_mlp, transformer, neural_ode)
+    one.__name__: one for one in (sac_critics, ppo_policy, batch_norm_mlp, neural_ode)
 }

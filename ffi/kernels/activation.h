@@ -90,6 +90,35 @@ struct GeluGate {
   static Vec Slope(Vec z) { return Fma(z * z, Splat(3 * kCubic), Splat(kLinear)); }
 };
 
+// z times the normal distribution function. Beyond 13 its tail is too small for float32.
+struct ExactGelu {
+  static constexpr ActivationTraits kTraits = {"exact_gelu", true, true};
+
+  struct Normal {
+    Vec bell, cumulative;  // The first is exp(-z^2 / 2).
+
+    explicit Normal(Vec z) {
+      const Exponential e(z * z * -0.5f);
+      const Vec t = Divide(Splat(1), Fma(z > 0 ? z : -z, Splat(0.25f), Splat(1)));
+      // A minimax fit of tail / (bell * t).
+      constexpr float kFit[] = {-0.158599079f, 0.308357239f, -0.220150054f, 0.211989135f,
+                                0.0284124501f, 0.104950704f, 0.0983397812f, 0.099808462f};
+      Vec polynomial = Splat(0.0268913321f);
+      for (const float coefficient : kFit) polynomial = Fma(polynomial, t, Splat(coefficient));
+      bell = Fma(e.power, e.rest, e.power);
+      const Vec tail = bell * t * polynomial;
+      cumulative = z > 0 ? 1 - tail : tail;
+    }
+  };
+
+  static Vec Value(Vec z) { return AtLeast(z, Splat(-13)) * Normal(Clamp(z, 13)).cumulative; }
+  static Vec Backward(Vec dy, Vec z) {
+    z = Clamp(z, 13);
+    const Normal normal(z);
+    return dy * Fma(z * 0.398942280f, normal.bell, normal.cumulative);
+  }
+};
+
 template <class... Functions>
 struct ActivationList {
   static constexpr ActivationTraits kTraits[] = {Functions::kTraits...};
@@ -103,7 +132,7 @@ struct ActivationList {
 
 // An activation's place is its code in exported programs: only append.
 using Activations =
-    ActivationList<Identity, Relu, Logistic, HyperbolicTangent, SelfGated<GeluGate>, SelfGated<SiluGate>>;
+    ActivationList<Identity, Relu, Logistic, HyperbolicTangent, SelfGated<GeluGate>, SelfGated<SiluGate>, ExactGelu>;
 
 // Calls body with an instance of the activation's type, so that the choice is made outside its loops.
 template <class Body>

@@ -7,6 +7,7 @@
 #include "kernels/epilogue_steps.h"
 #include "kernels/product.h"
 #include "kernels/row.h"
+#include "kernels/scores.h"
 #include "kernels/window.h"
 
 namespace jax_xsmm {
@@ -36,7 +37,7 @@ struct Draw {
 };
 
 struct ActivationTraits {
-  const char* name;        // In jax.nn.
+  const char* name;        // In jax.nn, or in _core/activations.py.
   bool keeps_input;        // Whether the derivative is a function of the input, rather than of the value.
   bool rectifies = false;  // Whether it tends to ReLU, though JAX's formula for it may overflow there.
 };
@@ -76,6 +77,7 @@ struct VectorKernels {
   WindowKernels windows;
   GuardKernels guard;
   RowKernels rows;
+  AttentionKernels attention;
 
   // Each adds to tables of sums: of x - centre, its square and the mask; and of dz and dz * (x - mean).
   void (*moments)(const Norm&, const NormRange&, const double* centre, double* sums);

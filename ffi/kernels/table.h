@@ -14,6 +14,7 @@
 #include "kernels/row_norm.h"
 #include "kernels/sliding.h"
 #include "kernels/small.h"
+#include "kernels/softmax.h"
 #include "kernels/sparse.h"
 #include "kernels/threefry.h"
 #include "kernels/winograd.h"
@@ -55,6 +56,7 @@ constexpr VectorKernels kVectorKernels = {
     .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, TransformForWinograd},
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
+    .attention = {WeighScores, FinishRows, WeighScoresBackward, DotRows, ColumnMaxima, LargestMagnitude},
     .moments = Moments,
     .gradient_sums = GradientSums,
     .normalize = Normalize,

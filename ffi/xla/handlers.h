@@ -16,6 +16,8 @@ void HandleBatchGradientSums(Call& call);
 void HandleBatchGradient(Call& call);
 void HandleRowNormForward(Call& call);
 void HandleRowNormBackward(Call& call);
+void HandleAttentionForward(Call& call);
+void HandleAttentionBackward(Call& call);
 void HandleRecurrentForward(Call& call);
 void HandleRecurrentBackward(Call& call);
 void HandleConvForward(Call& call);

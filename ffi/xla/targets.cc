@@ -123,6 +123,8 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"batch_gradient", AddressOf<HandleBatchGradient>()},
           {"row_norm_forward", AddressOf<HandleRowNormForward>()},
           {"row_norm_backward", AddressOf<HandleRowNormBackward>()},
+          {"attention_forward", AddressOf<HandleAttentionForward>()},
+          {"attention_backward", AddressOf<HandleAttentionBackward>()},
           {"recurrent_forward", AddressOf<HandleRecurrentForward>()},
           {"recurrent_backward", AddressOf<HandleRecurrentBackward>()},
           {"conv_forward", AddressOf<HandleConvForward>()},

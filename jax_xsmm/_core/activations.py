@@ -14,12 +14,16 @@ Activation = str | Callable[[jax.Array], jax.Array] | None
 KEEPS_INPUT = {name: keeps_input for name, keeps_input, _ in _extension.activations()}
 _TEND_TO_RELU = {name for name, _, rectifies in _extension.activations() if rectifies}
 NAMES = tuple(KEEPS_INPUT)  # A name's position is its code in the native calls.
+_VARIANTS = {"exact_gelu": functools.partial(jax.nn.gelu, approximate=False)}  # They have no name in `jax.nn`.
+FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    name: _VARIANTS.get(name) or getattr(jax.nn, name) for name in map(str, NAMES[1:])
+}
 
 
 def name_of(activation: Activation, argument: str = "activation") -> str | None:
     """The name of an activation given by name or as its `jax.nn` function."""
-    for name in NAMES[1:]:
-        if activation is getattr(jax.nn, str(name)) or (isinstance(activation, str) and activation == name):
+    for name, function in FUNCTIONS.items():
+        if activation is function or (isinstance(activation, str) and activation == name):
             return name
     if activation is None:
         return None
@@ -34,7 +38,7 @@ def activate(name: str | None, z: jax.Array) -> jax.Array:
     """The `jax.nn` function, with its true limits where that would overflow to NaN."""
     if name is None:
         return z
-    function = getattr(jax.nn, name)
+    function = FUNCTIONS[name]
     if name not in _TEND_TO_RELU or jnp.iscomplexobj(z):
         return function(z)
     saturated = jnp.abs(z) > 1000

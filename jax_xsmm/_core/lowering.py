@@ -24,12 +24,13 @@ def _lower(ctx: Any, inputs: Any, function: Callable[..., list[jax.Array]]) -> A
         return mlir.lower_fun(function)(ctx, *inputs)
 
 
-def _is_transposed(value: Any) -> bool:
-    """Whether this is another array with its last two axes swapped."""
+def _swapped_axis(value: Any) -> int | None:
+    """If this is another array with two neighbouring axes swapped, the first of those, counted from the end."""
     if getattr(value.owner, "name", None) != "stablehlo.transpose":
-        return False
-    *leading, rows, columns = permutation = [0, *(axis + 1 for axis in value.owner.attributes["permutation"])]
-    return [*leading, columns, rows] == sorted(permutation)
+        return None
+    permutation = list(value.owner.attributes["permutation"])
+    moved = [axis for axis, source in enumerate(permutation) if axis != source]
+    return moved[0] - len(permutation) if len(moved) == 2 and moved[1] == moved[0] + 1 else None
 
 
 def _lower_pass(ctx: Any, *inputs: Any, step: Pass) -> Any:
@@ -38,8 +39,8 @@ def _lower_pass(ctx: Any, *inputs: Any, step: Pass) -> Any:
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)  # Absent inside shard_map.
     if isinstance(step, Tangent) or "cpu" not in platforms or step.reason_to_leave(ctx.avals_in, devices):
         return _lower(ctx, inputs, by_rules)
-    transposed = frozenset(name for name, value in zip(step.inputs, inputs) if _is_transposed(value))
-    natively = partial(_run, step=step, context=Context(devices, transposed))
+    swapped = frozenset((name, axis) for name, axis in zip(step.inputs, map(_swapped_axis, inputs)) if axis)
+    natively = partial(_run, step=step, context=Context(devices, swapped))
     either = partial(jax.lax.platform_dependent, cpu=natively, default=by_rules)
     return _lower(ctx, inputs, natively if platforms == {"cpu"} else either)
 

@@ -33,7 +33,7 @@ class Context(NamedTuple):
     """What only lowering knows of a call."""
 
     devices: int
-    transposed: frozenset[str]  # The operands that lie in memory as their transposes.
+    swapped: frozenset[tuple[str, int]]  # Operands that lie in memory with this axis, from the end, after the next.
 
 
 # XLA counts no work for a foreign call, and runs a program with under 1,000 operations on the caller's thread. So a

@@ -59,7 +59,7 @@ def reason_to_stand_aside() -> str | None:
 
 def fused(activation: Activation) -> tuple[str | None, Callable[[jax.Array], jax.Array]]:
     """The activation for the kernels to apply, and what remains to do: any other function is applied after them."""
-    if callable(activation) and not any(activation is getattr(jax.nn, str(name)) for name in activations.NAMES[1:]):
+    if callable(activation) and not any(activation is function for function in activations.FUNCTIONS.values()):
         return None, activation
     return activations.name_of(activation), lambda y: y
 
@@ -75,7 +75,7 @@ def finish(y: jax.Array, activation: Activation, residual: jax.Array | None = No
 def rewritten_layer(stock: Callable[[], jax.Array], activation: Activation) -> jax.Array:
     """Flax's own code through `accelerate`'s patterns, so that each of its arguments means what it does there."""
     name, remainder = fused(activation)
-    return remainder(run_rewritten(lambda: getattr(jax.nn, name)(stock()) if name else stock()))
+    return remainder(run_rewritten(lambda: activations.FUNCTIONS[name](stock()) if name else stock()))
 
 
 def dense_layer(

@@ -217,3 +217,14 @@ def brgemm(ops, a, b, c, bias, factor):
 @listed(VARIANTS, (2, ROWS, 2), (2, 2, 2), rows=3)
 def tanh_brgemm(ops, a, b):
     return ops.brgemm(a, b, post_ops=["tanh"])
+
+
+@listed(OPERATIONS, (ROWS, 2, 2, 2), (ROWS, 3, 1, 2), (ROWS, 3, 1, 1), (2, 3), rows=2, smoke=True)
+def attention(ops, query, key, value, bias):
+    lengths = by_row(LENGTHS, query.shape[0])
+    return ops.dot_product_attention(query, key, value, bias, key_value_seq_lengths=lengths, local_window_size=1)
+
+
+@listed(VARIANTS, (ROWS, 3, 1, 2), (ROWS, 1, 3, 3), rows=2)
+def attention_with_dropout(ops, x, bias):
+    return ops.dot_product_attention(x, x, x, bias, ~RESETS.T, dropout_mask=~RESETS, dropout_rate=0.2)

@@ -86,6 +86,10 @@ ValueAndSlope Activated(Activation activation, double z) {
     }
     case int(kSilu):
       return {z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))};
+    case int(kExactGelu): {
+      const double cumulative = std::erfc(-z / std::numbers::sqrt2) / 2;
+      return {z * cumulative, cumulative + z * std::exp(-z * z / 2) / std::sqrt(2 * std::numbers::pi)};
+    }
     default:
       return {z, 1};
   }

@@ -15,7 +15,7 @@
 namespace jax_xsmm {
 
 // The codes in exported programs.
-constexpr Activation kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5};
+constexpr Activation kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5}, kExactGelu{6};
 
 inline bool KeepsInput(Activation activation) { return activation >= kGelu; }
 
@@ -37,7 +37,7 @@ class Random {
     return choices.begin()[Below(choices.size())];
   }
   Type FloatType() { return Pick({Type::kF32, Type::kBf16}); }
-  Activation AnyActivation() { return Activation(Below(int(kSilu) + 1)); }
+  Activation AnyActivation() { return Activation(Below(int(kExactGelu) + 1)); }
 
   Array Floats(Index count, Type type = Type::kF32, double reach = 1, double centre = 0);
   Array Integers(Index count, Type type, Index low, Index high);
@@ -91,6 +91,7 @@ enum class Transpose { kNeither, kLeft, kRight };
 Values MatrixProduct(const Values& left, const Values& right, Index rows, Index depth, Index columns,
                      Transpose transpose = Transpose::kNeither);
 
+void TestAttention(const Scope& scope);
 void TestBatchNorm(const Scope& scope);
 void TestBlocking(const Scope& scope);
 void TestBrgemm(const Scope& scope);

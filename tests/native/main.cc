@@ -31,7 +31,7 @@ void TestEmulatedLayers(const Scope& scope) {
     return;
   }
   const Emulator emulator;
-  for (const auto test : {TestDense, TestBrgemm, TestRecurrent, TestWindows}) {
+  for (const auto test : {TestDense, TestBrgemm, TestRecurrent, TestWindows, TestAttention}) {
     const Traps before = emulator.traps();
     test({{&BackendNamed("avx512_bf16"), &BackendNamed("amx")}, scope.cases / 3, 4e4, scope.gap});
     Expect(Includes(CpuFeatures(), kAvx512Bf16) || emulator.traps().vectors > before.vectors,
@@ -47,7 +47,7 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
     {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
     {"recurrent", TestRecurrent}, {"gemm", TestGemm},
     {"windows", TestWindows},     {"row_norm", TestRowNorm},
-    {"sparse", TestSparse},
+    {"sparse", TestSparse},       {"attention", TestAttention},
 #ifdef HAS_EMULATOR
     {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif

@@ -88,7 +88,7 @@ def test_the_rewriters_imports_run_one_way():
 def test_an_operation_and_its_reference_show_the_same_real_arguments(name):
     native, reference = getattr(jx, name), getattr(jx.reference, name)
     assert inspect.signature(native) == inspect.signature(reference)
-    assert next(iter(inspect.signature(native).parameters)) in ("x", "a")
+    assert next(iter(inspect.signature(native).parameters)) in ("x", "a", "query")
     assert "evaluate" not in pydoc.render_doc(native)
     assert [pickle.loads(pickle.dumps(one)) for one in (native, reference)] == [native, reference]
 

@@ -300,7 +300,8 @@ def test_the_cost_rules_leave_what_would_not_gain():
     with always_native(False):
         assert found(jx.accelerate(dense), *shaped((512, 512), (512, 512), (512,))) == ["dense"]
         assert found(jx.accelerate(recurrent), *shaped((128, 128), (64, 32, 128))) == ["rnn"]
-        assert not found(jx.accelerate(jnp.matmul), *shaped((512, 512), (512, 512)))
+        assert found(jx.accelerate(jnp.matmul), *shaped((512, 512), (512, 512))) == ["dense"]
+        assert not found(jx.accelerate(jnp.matmul), *shaped((32, 32), (32, 32)))
         assert "short" in jx.explain(jx.accelerate(recurrent), *shaped((128, 128), (2, 32, 128)))[0].reason
         assert not targets(jax.jit(jx.accelerate(dense)).lower(X, KERNEL, BIAS).compile())
         assert draws((1 << 14,)) and not draws((4,))

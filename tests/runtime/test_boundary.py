@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import assert_close, normal, wide
 from support.every_target import (
+    attention_inputs,
+    attention_step,
     epilogue_inputs,
     epilogue_step,
     inputs,
@@ -19,6 +21,7 @@ from support.every_target import (
     random_step,
     row_norm_inputs,
     row_norm_step,
+    shift_step,
     training_step,
     window_inputs,
     window_step,
@@ -88,6 +91,8 @@ def well_formed_calls():
         jax.jit(window_step(jx)).lower(*window_inputs())
         jax.jit(row_norm_step(jx)).lower(*row_norm_inputs())
         jax.jit(epilogue_step(jx)).lower(*epilogue_inputs())
+        jax.jit(shift_step(jx)).lower(*epilogue_inputs())
+        jax.jit(attention_step(jx)).lower(*attention_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 
@@ -108,6 +113,8 @@ def wrong_size(call, rng):
         shape[-2] += 1
     elif "geometry" in call.attributes:  # Any sizes in space are valid, and XLA drops a call whose one result is empty.
         shape[-1] += 1
+    elif call.target.startswith("attention"):  # XLA drops a call whose results are empty, and masks broadcast.
+        shape[axis] += 20
     else:
         shape[axis] = rng.choice([0, shape[axis] + 1])
 

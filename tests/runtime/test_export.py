@@ -11,6 +11,8 @@ import pytest
 from support import assert_close, buffers, normal, run_native, targets, wide
 from support.every_target import (
     SPARSE,
+    attention_inputs,
+    attention_step,
     epilogue_inputs,
     epilogue_step,
     inputs,
@@ -18,6 +20,7 @@ from support.every_target import (
     random_step,
     row_norm_inputs,
     row_norm_step,
+    shift_step,
     training_step,
     window_inputs,
     window_step,
@@ -40,6 +43,8 @@ LATER_STEPS = {
     "windows_v1": (window_step, window_inputs),
     "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
     "epilogues_v1": (epilogue_step, epilogue_inputs),
+    "shifts_v1": (shift_step, epilogue_inputs),
+    "attention_v1": (attention_step, attention_inputs),
 }
 TOLERANCE = 2e-5
 
@@ -103,8 +108,11 @@ def test_the_saved_steps_use_every_target():
 
 @pytest.mark.parametrize("layer", ["dense", "conv"])
 def test_the_saved_epilogues_use_every_buffer(layer):
-    calls = [line for line in load_step("epilogues_v1")[0].as_text().splitlines() if f'"jax_xsmm_{layer}' in line]
-    assert {"scale", "residual", "gate", "product", "dscale", "dresidual", "dgate"} <= buffers("\n".join(calls))
+    text = load_step("epilogues_v1")[0].as_text() + load_step("shifts_v1")[0].as_text()
+    calls = [line for line in text.splitlines() if f'"jax_xsmm_{layer}' in line]
+    assert {"shift", "scale", "residual", "gate", "product", "dscale", "dresidual", "dgate"} <= buffers(
+        "\n".join(calls)
+    )
 
 
 def serving(ops):

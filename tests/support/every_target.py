@@ -109,6 +109,34 @@ def epilogue_step(ops):
     return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, range(7))
 
 
+def shift_step(ops):
+    """The same for a frozen batch norm."""
+
+    def loss(x, window, kernel, scale, mean, *_):
+        y = jax.lax.conv_general_dilated(x, window, [1], "SAME", dimension_numbers=("NHC", "HIO", "NHC"))
+        return jnp.sin((jnp.tanh((y - mean) * scale) @ kernel - mean) * scale).sum()
+
+    return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, range(5))
+
+
+def attention_step(ops):
+    """The loss and gradients of attention with every buffer, in both layouts, and of the exact GELU."""
+
+    def loss(query, key, value, bias):
+        masks = {"mask": ~RESETS, "dropout_mask": ~RESETS[::-1], "dropout_rate": 0.2, "local_window_size": (3, 1)}
+        y = ops.dot_product_attention(query.swapaxes(1, 2), key, value.swapaxes(1, 2), bias, **masks)
+        # With one key the result is that value, which bfloat16 holds.
+        whole = jax.lax.stop_gradient(jnp.round(4 * value[:, :, :1])).swapaxes(1, 2).astype(jnp.bfloat16)
+        y += ops.dot_product_attention(y * 0, whole, whole, dtype=jnp.bfloat16)
+        return jnp.sin(ops.dense(y, bias[:3], activation="exact_gelu")).sum()
+
+    return jax.value_and_grad(loss, range(4))
+
+
+def attention_inputs():
+    return waves((3, 10, 6, 7), (3, 4, 5, 7), (3, 5, 4, 3), (6, 4))
+
+
 def epilogue_inputs():
     return waves((2, 6, 3), (3, 3, 5), (5, 5), (5,), (5,), (2, 6, 5), (2, 6, 5))
 

@@ -63,6 +63,11 @@ inline float SumOfLanes(Vec x) {
   const __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
   return (half[0] + half[2]) + (half[1] + half[3]);
 }
+inline float MaxOfLanes(Vec x) {
+  const __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  const __m128 pairs = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return _mm_cvtss_f32(_mm_max_ss(pairs, _mm_movehdup_ps(pairs)));
+}
 inline unsigned PositiveBits(Vec x) { return _mm256_movemask_ps(__m256(x > 0)); }
 inline Words MultiplyPairs(Words a, Words b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 

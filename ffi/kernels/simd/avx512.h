@@ -71,6 +71,7 @@ inline Words Join(Halves low, Halves high) {
 inline Doubles LowDoubles(Vec x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
 inline Doubles HighDoubles(Vec x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
 inline float SumOfLanes(Vec x) { return _mm512_reduce_add_ps(x); }
+inline float MaxOfLanes(Vec x) { return _mm512_reduce_max_ps(x); }
 inline unsigned PositiveBits(Vec x) { return _mm512_cmp_ps_mask(x, Vec{}, _CMP_GT_OQ); }
 inline Words MultiplyPairs(Words a, Words b) { return Words(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {

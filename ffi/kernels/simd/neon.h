@@ -33,6 +33,7 @@ inline Halves ToHalves(Words words) { return vmovn_u32(words); }
 inline Doubles LowDoubles(Vec x) { return vcvt_f64_f32(vget_low_f32(x)); }
 inline Doubles HighDoubles(Vec x) { return vcvt_high_f64_f32(x); }
 inline float SumOfLanes(Vec x) { return vaddvq_f32(x); }
+inline float MaxOfLanes(Vec x) { return vmaxvq_f32(x); }
 inline unsigned PositiveBits(Vec x) { return vaddvq_u32(Words(x > 0) & Words{1, 2, 4, 8}); }
 
 inline Words MultiplyPairs(Words a, Words b) {

@@ -23,6 +23,10 @@ inline Halves ToHalves(Words words) { return __builtin_convertvector(words, Halv
 inline Doubles LowDoubles(Vec x) { return Doubles{x[0], x[1]}; }
 inline Doubles HighDoubles(Vec x) { return Doubles{x[2], x[3]}; }
 inline float SumOfLanes(Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+inline float MaxOfLanes(Vec x) {
+  const Vec pairs = AtLeast(x, Vec{x[2], x[3], x[0], x[1]});
+  return pairs[0] < pairs[1] ? pairs[1] : pairs[0];
+}
 inline unsigned PositiveBits(Vec x) { return (x[0] > 0) | (x[1] > 0) << 1 | (x[2] > 0) << 2 | (x[3] > 0) << 3; }
 
 inline Words MultiplyPairs(Words a, Words b) {

@@ -22,6 +22,7 @@ from jax_xsmm._ops.product.fused import FusedLayer
 _NARROW = 4  # Times fewer columns than rows and inputs.
 # XLA fuses a layer's neighbours into its own bias and activation, which a foreign call takes this much work to make up.
 _LEAST_GAINFUL_WORK = 1 << 20
+_TRANSPOSED = "kernel", -2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Dense(FusedLayer):
     def _call(self, call: NativeCall, target: str, operands: Arrays, results: Specs) -> Arrays:
         """Reads a plain kernel, and writes its gradient, as it lies in memory."""
         inputs, outputs = self.kernel.shape
-        if "kernel" not in call.context.transposed:
+        if _TRANSPOSED not in call.context.swapped:
             return call(target, operands, results, **self._attributes)
         operands, results = dict(operands), dict(results)
         if "kernel" in operands:
@@ -100,7 +101,7 @@ class Dense(FusedLayer):
         gradients = self._call(call, "dense_backward", operands, results) if results else {}
         if outer:
             x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
-            dkernel = (dz.mT * x.mT).mT if "kernel" in call.context.transposed else x * dz
+            dkernel = (dz.mT * x.mT).mT if _TRANSPOSED in call.context.swapped else x * dz
             gradients["dkernel"] = dkernel.astype(outer.dtype)
         return self.kernel.encode_gradient(gradients, wanted) | self._epilogue_gradients(
             call, arrays, gradients, wanted

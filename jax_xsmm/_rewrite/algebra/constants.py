@@ -27,7 +27,7 @@ def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = N
         if isinstance(value.known, jax.core.Tracer) or not 0 < size_of(value.shape) <= 1 << 16:
             return None
         elements = np.asarray(value.known)
-        return _held(elements.flat[0], value.dtype) if (elements == elements.flat[0]).all() else None
+        return held(elements.flat[0], value.dtype) if (elements == elements.flat[0]).all() else None
     if (node := graph.makers.get(value)) is None:
         return (outer or {}).get(value)
     if not depth or not (node.name in _FOLDED or node.name == "convert_element_type"):
@@ -38,10 +38,10 @@ def constant(graph: Graph, value: Value, outer: Mapping[Value, float] | None = N
             return None
         operands.append(number)
     with np.errstate(all="ignore"):
-        return _held(_FOLDED.get(node.name, operator.pos)(*operands), value.dtype)
+        return held(_FOLDED.get(node.name, operator.pos)(*operands), value.dtype)
 
 
-def _held(exact: Any, dtype: Any) -> float | None:
+def held(exact: Any, dtype: Any) -> float | None:
     """The number as this type holds it. None if it would wrap, saturate or be flushed to zero."""
     with np.errstate(all="ignore"):
         number = float(np.asarray(float(exact)).astype(dtype))

@@ -137,6 +137,8 @@ class Algebra:
             case "max" if others := [one for one in node.inputs if self.constant(one) != -math.inf]:
                 pair = [self.expand(view.on(one)) for one in others]
                 return applied("max", *pair) if len(pair) == 2 else pair[0]
+            case "erfc":
+                return Polynomial.of(1) - applied("erf", *operands)
             case "reduce_sum" | "reduce_max":
                 if (reduced := terms(node, view, self.along)) is None:
                     raise Declined("it reduces other axes" if self.along else f"it passes through {node.name}")

@@ -105,6 +105,8 @@ def _readings(wanted: Applied, candidates: Sequence[Applied]) -> Iterator[tuple[
     yield from ((Polynomial.of(one), one.arguments) for one in alike)
     if wanted.function == "logistic":  # sigmoid(-a) = 1 - sigmoid(a), so a gate may open where the template's shuts.
         yield from ((Polynomial.of(1) - one, [one.argument * -1]) for one in alike)
+    if wanted.function == "erf":
+        yield from ((Polynomial.of(one) * -1, [one.argument * -1]) for one in alike)
 
 
 def _filled(template: Polynomial, actual: Polynomial, known: Filling, fits: Fits, coarse: bool) -> Filling | None:

@@ -1,12 +1,14 @@
 """What `accelerate` finds. A node is offered to its primitive's patterns in this order, the largest fusion first."""
 
 from jax_xsmm._rewrite.patterns import calls, convolution, dense, pool, precision, random_bits
+from jax_xsmm._rewrite.patterns.attention import find as attention
 from jax_xsmm._rewrite.patterns.loop import find as loop
 from jax_xsmm._rewrite.patterns.norm import find as norm
 from jax_xsmm._rewrite.patterns.norm.algebra import ROOTS
 from jax_xsmm._rewrite.program.offers import Pattern
 
 _TABLE = [
+    Pattern(attention.find_attention, ["dot_general"], is_rare=True),
     Pattern(dense.find_dense, ["dot_general"]),
     Pattern(precision.narrow_product, ["dot_general"], needs_cpu=False),
     Pattern(convolution.find_convolution, ["conv_general_dilated"]),

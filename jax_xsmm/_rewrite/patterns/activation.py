@@ -2,8 +2,6 @@
 
 import functools
 
-import jax
-
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import BFLOAT16
 from jax_xsmm._rewrite.algebra import templates
@@ -20,13 +18,13 @@ _LONGEST = 16  # Primitives in an activation.
 
 @functools.cache
 def _template(name: str) -> Polynomial:
-    return templates.trace(getattr(jax.nn, name), ARGUMENT)[0]
+    return templates.trace(activations.FUNCTIONS[name], ARGUMENT)[0]
 
 
 def activation_templates() -> dict[str, Polynomial]:
     """Each as a function of `ARGUMENT`."""
     found = {}
-    for name in map(str, activations.NAMES[1:]):
+    for name in activations.FUNCTIONS:
         try:
             found[name] = _template(name)
         except Declined:  # Under some of JAX's flags it is made of primitives that the algebra does not know.

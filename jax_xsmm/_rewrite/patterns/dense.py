@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_xsmm._core.arguments import FLOAT32
-from jax_xsmm._core.machine import always_native
 from jax_xsmm._ops.dense import native, spec
 from jax_xsmm._ops.product.epilogue import PER_COLUMN, Epilogue
 from jax_xsmm._rewrite.algebra.axes import View, depth_labels, factors, latest
@@ -59,8 +57,6 @@ def find_dense(node: Node, site: Site) -> Replacement:
         raise Declined("XLA divides it among the devices")
     compute, narrowed = compute_type(node, site.rewriter), is_narrowed(node, site.rewriter)
     x, kernel, members, rows, columns, following = _choose_kernel(site, node)
-    if not (following.has("bias") or following.activation) and compute == FLOAT32 and not always_native.value:
-        raise Declined("a float32 product with nothing to fuse only ties with XLA's")
     result, shape, depth = following.result, node.outputs[0].shape, depth_labels(node)
     order: Sequence[Any] = [*members, rows, columns]
 

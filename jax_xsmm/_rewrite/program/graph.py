@@ -25,7 +25,7 @@ _MERGED = frozenset(
 # The parameters whose meaning the patterns know. Any other must be absent, or have its usual value.
 _KNOWN_PARAMETERS = frozenset(
     """axes axis base_dilation batch_group_count bit_width broadcast_dimensions call_jaxpr check_vma dimension
-    dimension_numbers dimensions feature_group_count ft_in ft_out in_specs jaxpr jvp_jaxpr_fun length lhs_dilation
+    dimension_numbers dimensions dtype feature_group_count ft_in ft_out in_specs jaxpr jvp_jaxpr_fun length lhs_dilation
     limit_indices mesh name new_dtype new_sizes newly_manual_axes num_carry num_consts out_sharding out_specs padding
     permutation precision preferred_element_type reverse rhs_dilation select_prim shape sharding sizes start_indices
     strides symbolic_zeros unroll weak_type window_dilation window_dimensions window_strides y""".split()
@@ -165,6 +165,12 @@ class Graph:
     @functools.cached_property
     def returned(self) -> set[Value]:
         return set(self.outputs)
+
+    @functools.cached_property
+    def live(self) -> set[Node]:
+        """The nodes that the outputs or the effects need."""
+        effects = {node for node in self.nodes if node.has_effects}
+        return effects | self.ancestors([*self.outputs, *(value for node in effects for value in node.inputs)])
 
     def is_read(self, value: Value) -> bool:
         return bool(self.readers[value]) or value in self.returned

@@ -106,7 +106,7 @@ class Rewriter:
                 self._check_is_open_to(pattern, node)
                 return notes, pattern.find(node, site)
             except Declined as declined:
-                notes.append(_note_of(declined))
+                notes += [_note_of(declined)] if declined.missed or not pattern.is_rare else []
         return notes, None
 
     def _check_is_open_to(self, pattern: Pattern, node: Node) -> None:

@@ -59,3 +59,4 @@ class Pattern(NamedTuple):
     primitives: Sequence[str]
     needs_cpu: bool = True
     is_call: bool = False  # Whether such a node matters only for what is inside it.
+    is_rare: bool = False  # Whether most such nodes are something else, so that only a near miss is worth telling.

@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import scipy.special
 from support import wide
 
 F32, BF16 = "float32", "bfloat16"
-NAMES = ["relu", "sigmoid", "tanh", "gelu", "silu"]
+NAMES = ["relu", "sigmoid", "tanh", "gelu", "silu", "exact_gelu"]
+FUNCTIONS = {name: getattr(jax.nn, name) for name in NAMES[:-1]} | {"exact_gelu": lambda z: jax.nn.gelu(z, False)}
 
 
 def sigmoid(z):
@@ -22,6 +24,9 @@ def value_and_slope(name, z):
         return sigmoid(z), sigmoid(z) * sigmoid(-z)
     if name == "tanh":
         return np.tanh(z), 1 - np.tanh(z) ** 2
+    if name == "exact_gelu":
+        cumulative = scipy.special.ndtr(z)
+        return z * cumulative, cumulative + z * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
     # Both others are z * sigmoid(u). For gelu that is the tanh form, jax.nn.gelu's default.
     root = 2 * np.sqrt(2 / np.pi)
     u, du = (z, 1) if name == "silu" else (root * (z + 0.044715 * z**3), root * (1 + 3 * 0.044715 * z**2))

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ops.dense.oracle import NAMES, value_and_slope
+from ops.dense.oracle import FUNCTIONS, NAMES, value_and_slope
 from support import assert_close, normal, targets, wide
 
 import jax_xsmm as jx
+from jax_xsmm import _extension
 
 WIDTH = 67  # Whole vectors and a masked tail, at every vector width.
 LARGEST = np.finfo(np.float32).max
@@ -59,8 +60,13 @@ def assert_within(error, bound, z):
 def test_the_oracle_is_the_jax_function(name):
     z = np.linspace(-12, 12, 97)
     with jax.enable_x64():
-        expected = jax.jit(jax.vmap(jax.value_and_grad(getattr(jax.nn, name))))(z)
+        expected = jax.jit(jax.vmap(jax.value_and_grad(FUNCTIONS[name])))(z)
     assert_close(value_and_slope(name, z), expected, 1e-13)
+
+
+@pytest.mark.no_kernel
+def test_the_oracle_has_every_activation():
+    assert [name for name, *_ in _extension.activations()] == [None, *NAMES]
 
 
 def test_relu_is_exact(backend):
@@ -77,7 +83,7 @@ def test_relative_error_of_the_gates(backend, name):
     assert np.abs(actual).max() == 1
 
 
-@pytest.mark.parametrize("name", ["gelu", "silu"])
+@pytest.mark.parametrize("name", ["gelu", "silu", "exact_gelu"])
 def test_error_of_the_smooth_rectifiers(backend, name):
     z, expected, _ = sweep(name)
     actual, _ = native_value_and_slope(name, z)
@@ -129,7 +135,7 @@ def test_the_reference_has_the_same_limits(name):
     np.testing.assert_allclose(jax.jit(activation)(z), native_value_and_slope(name, z), rtol=0, atol=2e-6)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES[:-1])
 def test_the_jax_function_stands_for_its_name(name):
     x, kernel = normal(0, 3, 5), normal(1, 5, 4)
     by_function = jx.dense(x, kernel, activation=getattr(jax.nn, name))

@@ -1,0 +1,1 @@
+"""Attention, found from its second product by walking back to its first."""

@@ -17,7 +17,7 @@ struct WordProduct {
 
 struct F32Product : WordProduct {
   using Sums = Vec;
-  static Vec Add(Vec sums, Words a, Words b) { return Fma(Vec(a), Vec(b), sums); }
+  static Vec Add(Vec sums, Words a, Words b) { return AddProduct(sums, Vec(a), Vec(b)); }
   template <int kLane>
   static Vec AddByLane(auto sums, Words a, Words b) {
     return FmaByLane<kLane>(a, b, sums);

@@ -52,6 +52,9 @@ inline void Store(Element* to, V vector, int lanes) {
 
 inline Vec Splat(float value) { return value - Vec{}; }
 
+// For a tile's sums. The header in simd/ may overload it.
+inline Vec AddProduct(auto sums, Vec a, Vec b) { return Fma(a, b, sums); }
+
 // The upper half of each word is the nearest bfloat16, with ties to even.
 inline Words RoundToUpperHalf(Vec x) {
   const Words bits = Words(x);

@@ -27,6 +27,7 @@ PROGRAM_TESTS = [
     "windows",
     "row_norm",
     "sparse",
+    "attention",
 ]
 EMULATOR_TESTS = ["tiles", "emulated"]
 
@@ -133,19 +134,32 @@ def test_aarch64(cpu, isa):
     assert f"widest backend: {isa}\n" in run(tool("qemu-aarch64"), "-cpu", cpu, build("aarch64"), "--brief", *tests)
 
 
+def inner_loops(program, objdump, isa, tiles):
+    """The text of each loop without a branch inside, in the tiles whose names match."""
+    (path,) = program.parent.glob(f"ffi/**/isa/{isa}.cc.o")
+    listing = run(tool(objdump), "-dC", "--no-show-raw-insn", path)
+    for function in filter(re.compile(rf"[^\n]*::Tile<{tiles}.*Whole>").match, listing.split("\n\n")):
+        lines = {int(address, 16): text for address, text in re.findall(r"\n +(\w+):\t(.*)", function)}
+        jumps = {end: re.match(r"(?:b\.\w+|cbn?z|j\w+)\s+(?:\w+, )?(\w+) <", text) for end, text in lines.items()}
+        spans = [[at for at in lines if int(jump[1], 16) <= at <= end] for end, jump in jumps.items() if jump]
+        yield from ("\n".join(lines[at] for at in span) for span in spans if not any(map(jumps.get, span[:-1])))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", ["neon", "neon_dot", "neon_bf16"])
 def test_no_neon_tile_spills_in_its_inner_loop(isa):
-    (path,) = build("aarch64").parent.glob(f"ffi/**/isa/{isa}.cc.o")
-    listing = run(tool("aarch64-linux-gnu-objdump"), "-dC", "--no-show-raw-insn", path)
-    loops = []
-    for function in filter(re.compile(r"[^\n]*::Tile<.*Whole>").match, listing.split("\n\n")):
-        lines = {int(address, 16): text for address, text in re.findall(r"\n +(\w+):\t(.*)", function)}
-        jumps = {end: re.match(r"(?:b\.\w+|cbn?z)\t(?:\w+, )?(\w+) <", text) for end, text in lines.items()}
-        spans = [range(int(jump[1], 16), end + 4, 4) for end, jump in jumps.items() if jump]
-        bodies = ["\n".join(lines[at] for at in span) for span in spans if not any(map(jumps.get, span[:-1]))]
-        loops += [body for body in bodies if re.search("fmla|dot|smull", body)]
-    assert len(loops) >= 5 and not [body for body in loops if "[sp" in body]
+    loops = inner_loops(build("aarch64"), "aarch64-linux-gnu-objdump", isa, "")
+    products = [body for body in loops if re.search("fmla|dot|smull", body)]
+    assert len(products) >= 5 and not [body for body in products if "[sp" in body]
+
+
+@x86_only
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_no_float32_tile_spills_in_its_inner_loop(program, isa):
+    products = [body for body in inner_loops(program, "objdump", isa, ".*F32(ByColumns)?Product") if "vfmadd" in body]
+    assert len(products) >= 5 and not [
+        body for body in products if re.search(r"%[yz]mm.*%r[sb]p\)|%r[sb]p\).*%[yz]mm", body)
+    ]
 
 
 @pytest.mark.slow

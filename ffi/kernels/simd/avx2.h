@@ -43,6 +43,11 @@ inline void StoreFirst(Element* to, V vector, int count) {
 
 inline Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Doubles Fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+// Left to itself, GCC moves a tile's sums from register to register, and then runs out of the sixteen.
+inline Vec AddProduct(Vec sums, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
 inline Vec Divide(Vec a, Vec b) { return a / b; }
 inline Vec AtLeast(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 inline Vec AtMost(Vec x, Vec high) { return _mm256_min_ps(high, x); }

@@ -54,6 +54,11 @@ inline Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles Fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 
 // One correction of a 14-bit estimate is as accurate as the division instruction, and several times faster.
+// Left to itself, GCC moves a tile's sums from register to register, and then runs out of them.
+inline Vec AddProduct(Vec sums, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 inline Vec Divide(Vec a, Vec b) {
   const Vec reciprocal = _mm512_rcp14_ps(b), quotient = a * reciprocal;
   return Fma(_mm512_fnmadd_ps(quotient, b, a), reciprocal, quotient);

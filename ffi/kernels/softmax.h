@@ -30,20 +30,23 @@ inline Vec LoadFloats(Grid grid, Index row, Index key, Lanes lanes) {
   return grid.key ? LoadFloats(grid.At(row, key), 0, lanes) : Splat(LoadFloats(grid.At(row, 0), 0, 1)[0]);
 }
 
-// One query's share of `Scores`. Keys count from the first of the run. It `kIsPlain` if it has no grid but its bounds.
-template <bool kIsPlain>
+// What a row must heed. Each gets loops of its own.
+enum class Heeds { kNothing, kBounds, kEverything };
+
+// One query's share of `Scores`. Keys count from the first of the run.
+template <Heeds kHeeds>
 class ScoreRow {
  public:
-  ScoreRow(const Scores& scores, Index row) : scores_(scores), row_(row) {
-    const int32_t* const bounds = scores.bounds.At(row, 0).template as<int32_t>();
-    const Index first = bounds && bounds[0] > scores.first_key ? bounds[0] - scores.first_key : 0;
-    const Index end = bounds ? bounds[1] - scores.first_key : scores.keys;
-    from_first_ = LaneNumbers() - uint32_t(first), open_keys_ = Words{} + uint32_t(end > first ? end - first : 0);
-  }
+  ScoreRow(const Scores& scores, Index row, Index first, Index end)
+      : scores_(scores),
+        row_(row),
+        from_first_(LaneNumbers() - uint32_t(first)),
+        open_keys_(Words{} + uint32_t(end > first ? end - first : 0)) {}
 
   template <class Lanes>
   Ints Open(Index key, Lanes lanes) const {
-    return And(from_first_ + uint32_t(key) < open_keys_, scores_.mask, key, lanes);
+    return kHeeds == Heeds::kNothing ? ~Ints{}
+                                     : And(from_first_ + uint32_t(key) < open_keys_, scores_.mask, key, lanes);
   }
 
   template <class Lanes>
@@ -54,7 +57,7 @@ class ScoreRow {
   template <class Lanes>
   Vec Score(Vec product, Ints open, Index key, Lanes lanes) const {
     const Vec scaled = product * scores_.scoring.scale, fill = Splat(scores_.scoring.fill);
-    if (kIsPlain) return open ? scaled : fill;
+    if (kHeeds != Heeds::kEverything) return open ? scaled : fill;
     const Shutting shutting = scores_.scoring.shutting;
     const Vec score = open ? scaled : shutting == Shutting::kAdds ? scaled + fill : fill;
     if (!scores_.bias) return score;
@@ -65,22 +68,30 @@ class ScoreRow {
  private:
   template <class Lanes>
   Ints And(Ints others, Grid flags, Index key, Lanes lanes) const {
-    if (kIsPlain || !flags) return others;
+    if (kHeeds != Heeds::kEverything || !flags) return others;
     const uint8_t* const own = flags.origin.as<uint8_t>() + row_ * flags.query;
     return others & ((flags.key ? Widen(Load<Bytes>(own + scores_.first_key + key, lanes)) : Words{} + *own) != 0);
   }
 
   const Scores& scores_;
   const Index row_;
-  Words from_first_, open_keys_;
+  const Words from_first_, open_keys_;
 };
 
 template <class Body>
 [[gnu::always_inline]] inline void ForEachScoreRow(const Scores& scores, const Body& body) {
-  if (scores.mask || scores.bias || scores.keep || scores.scoring.shutting == Shutting::kAdds) {
-    for (Index row = 0; row < scores.queries; ++row) body(row, ScoreRow<false>(scores, row));
-  } else {
-    for (Index row = 0; row < scores.queries; ++row) body(row, ScoreRow<true>(scores, row));
+  const bool has_grids = scores.mask || scores.bias || scores.keep;
+  for (Index row = 0; row < scores.queries; ++row) {
+    const int32_t* const bounds = scores.bounds.At(row, 0).template as<int32_t>();
+    const Index first = bounds && bounds[0] > scores.first_key ? bounds[0] - scores.first_key : 0;
+    const Index end = bounds ? bounds[1] - scores.first_key : scores.keys;
+    if (!has_grids && first == 0 && end >= scores.keys) {
+      body(row, ScoreRow<Heeds::kNothing>(scores, row, first, end));
+    } else if (!has_grids && scores.scoring.shutting != Shutting::kAdds) {
+      body(row, ScoreRow<Heeds::kBounds>(scores, row, first, end));
+    } else {
+      body(row, ScoreRow<Heeds::kEverything>(scores, row, first, end));
+    }
   }
 }
 

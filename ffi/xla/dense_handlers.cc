@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "gemm/blocking.h"
 #include "gemm/compressed_kernel.h"
@@ -62,7 +63,8 @@ struct DenseCall {
     const auto layer = [&](Index group, const Operand& weights) {
       return Dense{rows, inputs, outputs, compute, x[group], weights, epilogue[group]};
     };
-    if (call.Neighbours() > 1 && kernel.IsPlain() && epilogue.JoinsGroups() && IsTiny(rows, inputs, outputs)) {
+    if (call.Neighbours() > 1 && !dx_so_far && kernel.IsPlain() && epilogue.JoinsGroups() &&
+        IsTiny(rows, inputs, outputs)) {
       const Index in_cache = std::max<Index>(kMembersElements / ((rows + inputs) * outputs + rows * inputs), 1);
       return call.ForEachRun(products * MemberWork(rows, inputs, outputs), in_cache, [&](Index group, Index count) {
         together(layer(group, kernel.Whole(group)), group,
@@ -81,7 +83,7 @@ struct DenseCall {
   const Size rows, inputs, outputs;
   const Array y;  // Or its gradient.
   const EpilogueBuffers epilogue;
-  Array x;
+  Array x, dx_so_far;
   DenseKernel kernel;
 };
 
@@ -101,17 +103,22 @@ void HandleDenseForward(Call& call) {
 void HandleDenseBackward(Call& call) {
   DenseCall pass(call, false);
   const Size &rows = pass.rows, &inputs = pass.inputs, &outputs = pass.outputs;
-  const Array dx = call.Result("dx", kFloats, {rows, inputs}, kOptional);
+  pass.dx_so_far = call.Operand("dx_so_far", kFloat32, {rows, inputs}, kOptional);
+  const Array& so_far = pass.dx_so_far;
+  const Array dx = call.Result("dx", so_far ? kFloat32 : kFloats, {rows, inputs}, bool(so_far));
   const Array transposed = call.Result("dtransposed_kernel", kFloats, {outputs, inputs}, kOptional);
   const Array dkernel = transposed ? transposed : call.Result("dkernel", kFloats, {inputs, outputs}, kOptional);
   if (dkernel) pass.x = call.Operand("x", kFloats, {rows, inputs});
   if (dx) pass.kernel = DenseKernel(call, inputs, outputs, false);
   const auto gradients = [&](Index group) {
-    return DenseGradients{pass.y[group], dx[group], dkernel[group], pass.epilogue.Gradients(group), bool(transposed)};
+    return DenseGradients{pass.y[group],    dx[group],   dkernel[group], pass.epilogue.Gradients(group),
+                          bool(transposed), bool(so_far)};
   };
   pass.Run(
       dx && dkernel ? 2 : 1,
       [&](const Dense& dense, Index group, Team& team) {
+        if (so_far && so_far[group].data != dx[group].data)
+          std::memcpy(dx[group].data, so_far[group].data, dx.size() * sizeof(float));
         DenseBackward(call.backend(), team, dense, gradients(group));
       },
       [&](const Dense& dense, Index group, const Members& members) {

@@ -43,7 +43,8 @@ def fused(function, *args):
     passes = [
         one.params["step"] for one in equations(jax.make_jaxpr(jx.accelerate(function))(*args)) if "step" in one.params
     ]
-    return [step.operation.epilogue for step in passes if hasattr(step.operation, "epilogue")]
+    layers = [layer for step in passes for layer in getattr(step.operation, "layers", [step.operation])]
+    return [layer.epilogue for layer in layers if hasattr(layer, "epilogue")]
 
 
 def drawn(seed, kind):

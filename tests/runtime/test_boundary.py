@@ -21,6 +21,7 @@ from support.every_target import (
     random_step,
     row_norm_inputs,
     row_norm_step,
+    shared_input_step,
     shift_step,
     training_step,
     window_inputs,
@@ -92,6 +93,7 @@ def well_formed_calls():
         jax.jit(row_norm_step(jx)).lower(*row_norm_inputs())
         jax.jit(epilogue_step(jx)).lower(*epilogue_inputs())
         jax.jit(shift_step(jx)).lower(*epilogue_inputs())
+        jax.jit(shared_input_step(jx)).lower(*epilogue_inputs())
         jax.jit(attention_step(jx)).lower(*attention_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls

@@ -20,6 +20,7 @@ from support.every_target import (
     random_step,
     row_norm_inputs,
     row_norm_step,
+    shared_input_step,
     shift_step,
     training_step,
     window_inputs,
@@ -44,6 +45,7 @@ LATER_STEPS = {
     "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
     "epilogues_v1": (epilogue_step, epilogue_inputs),
     "shifts_v1": (shift_step, epilogue_inputs),
+    "shared_input_v1": (shared_input_step, epilogue_inputs),
     "attention_v1": (attention_step, attention_inputs),
 }
 TOLERANCE = 2e-5
@@ -103,7 +105,8 @@ def test_the_saved_steps_use_every_target():
     programs = [load()[0], *(load_step(name)[0] for name in LATER_STEPS)]
     assert {target for program in programs for target in targets(program)} == set(_extension.targets())
     later = {"mask", "peepholes", "dpeepholes", "attention", "dattention", "packed_projection", "dprojection"}
-    assert later <= buffers(load_step("row_norms_and_cells_v1")[0].as_text())
+    later |= {"dx_so_far", "unrounded", "bounds", "keep"}
+    assert later <= {name for program in programs for name in buffers(program.as_text())}
 
 
 @pytest.mark.parametrize("layer", ["dense", "conv"])

@@ -119,6 +119,15 @@ def shift_step(ops):
     return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, range(5))
 
 
+def shared_input_step(ops):
+    """The same for two layers that read one input."""
+
+    def loss(x, window, kernel, scale, bias, residual, gate):
+        return jnp.sin(jax.nn.silu(residual @ kernel) * (residual @ kernel.T)).sum()
+
+    return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, (2, 5))
+
+
 def attention_step(ops):
     """The loss and gradients of attention with every buffer, in both layouts, and of the exact GELU."""
 

@@ -119,12 +119,14 @@ class Backward {
     const Index first_row = index * head_.block_rows(), size = rows * PaddedStride(keys.keys);
     const Scratch query_buffer(rows * depth, attention_.compute), dy_buffer(rows * width, attention_.compute);
     const Scratch weight_buffer(size), gradient_buffer(moves_scores_ * size);
-    const Matrix queries{query_buffer.pointer(), depth}, dy{dy_buffer.pointer(), width};
+    Matrix queries, dy;
     bool is_gathered = false;
 
     block.ForEachSpan(keys.first, keys.first + keys.keys, keys.keys, [&](const Span& span) {
-      if (!std::exchange(is_gathered, true))
-        block.Gather(attention_.query, queries, depth), block.Gather(gradients_.dy, dy, width);
+      if (!std::exchange(is_gathered, true)) {
+        queries = block.Gather(attention_.query, query_buffer.pointer(), depth);
+        dy = block.Gather(gradients_.dy, dy_buffer.pointer(), width);
+      }
       const Index key = span.first - keys.first, stride = PaddedStride(span.keys);
       if (span.alike) return AddAlike(block, span, dy, keys.dvalue.From(key));
       const Matrix weights{weight_buffer.pointer(), stride}, gradients{gradient_buffer.pointer(), stride};

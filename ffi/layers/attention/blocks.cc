@@ -14,7 +14,10 @@ namespace {
 constexpr double kRoundingMargin = 1.02;  // For operands that are rounded to bfloat16.
 
 Index BlockQueries(const Attention& attention) {
-  const Index rows = attention.queries <= kMostShortQueries ? kShortBlockRows : kLongBlockRows;
+  const bool may_be_causal = attention.bounds.query || attention.mask.query;
+  const Index rows = attention.queries > kMostShortQueries ? kLongBlockRows
+                     : may_be_causal                       ? kCausalBlockRows
+                                                           : kShortBlockRows;
   return std::max<Index>(std::min(rows / std::max<Index>(attention.group(), 1), attention.queries), 1);
 }
 
@@ -59,10 +62,13 @@ Scores QueryBlock::ScoresOf(Index member, const Span& span, Matrix products) con
           In(products, member)};
 }
 
-void QueryBlock::Gather(Heads from, Matrix own_rows, Index width) const {
+Matrix QueryBlock::Gather(Heads from, Pointer buffer, Index width) const {
+  if (attention_.group() == 1 && attention_.keys <= kMostKeysInPlace && from.data.type == buffer.type)
+    return In(from, 0);
   for (Index member = 0; member < attention_.group(); ++member) {
-    head_.backend.convert(In(from, member), In(own_rows, member), queries_, width);
+    head_.backend.convert(In(from, member), In(Matrix{buffer, width}, member), queries_, width);
   }
+  return {buffer, width};
 }
 
 double QueryBlock::Survey(Index begin, Index keys, uint8_t* open_panels) const {

@@ -52,7 +52,9 @@ class QueryBlock {
   RowSoftmax* Softmax(Index member) const { return head_.softmax + member * attention_.queries + first_; }
   Scores ScoresOf(Index member, const Span& span, Matrix products) const;
 
-  void Gather(Heads from, Matrix own_rows, Index width) const;
+  // Its rows as one matrix: in `buffer`, of the type that is computed in, unless they are read too seldom to pay for
+  // it.
+  Matrix Gather(Heads from, Pointer buffer, Index width) const;
 
   // The spans of at most `most` keys, between these two, that have any weight. The open ones come first. Whether the
   // others have weight is then judged from the softmax, so `body` must keep that up to date.

@@ -25,8 +25,8 @@ class Forward {
     const Index rows = block.rows(), depth = attention_.depth, width = attention_.width, group = attention_.group();
     const Scratch query_buffer(rows * depth, attention_.compute), sum_buffer(rows * width);
     const Scratch product_buffer(rows * PaddedStride(most_keys_));
-    const Matrix queries{query_buffer.pointer(), depth}, sums{sum_buffer.pointer(), width};
-    block.Gather(attention_.query, queries, depth);
+    const Matrix queries = block.Gather(attention_.query, query_buffer.pointer(), depth),
+                 sums{sum_buffer.pointer(), width};
     std::fill_n(sum_buffer.as(), rows * width, 0);
     for (Index member = 0; member < group; ++member) {
       std::fill_n(block.Softmax(member), block.queries(), RowSoftmax{-FLT_MAX, 0});

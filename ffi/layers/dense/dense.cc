@@ -92,7 +92,8 @@ class Backward {
                   .compute = dense_.compute,
                   .a = Operand::ByRows(dz),
                   .b = transposed_.From(0, 0),
-                  .out = {gradients_.dx + row * inputs, inputs}});
+                  .out = {gradients_.dx + row * inputs, inputs},
+                  .start = gradients_.adds_to_dx ? Start::kAdd : Start::kZero});
       }
       if (dkernel_) {
         Gemm gemm{.rows = inputs,

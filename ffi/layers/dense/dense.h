@@ -20,6 +20,7 @@ struct DenseGradients {
   Pointer dx, dkernel;  // Each only if wanted. dx needs the kernel, and dkernel needs x.
   OperandGradients epilogue = {};
   bool transposes_dkernel = false;  // Whether it is [outputs, inputs].
+  bool adds_to_dx = false;          // Whether dx holds a sum so far. It must then be float32.
 };
 
 void DenseForward(const Backend& backend, Team& team, const Dense& dense, Pointer y);

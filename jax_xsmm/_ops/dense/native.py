@@ -38,6 +38,7 @@ class Dense(FusedLayer):
             Operand("x", Role.INPUT, row_axis=0),
             *self.kernel.declare(),
             Operand("transposed_kernel", Role.INTERNAL, column_axis=0),
+            Operand("dx_so_far", Role.INTERNAL, row_axis=0, reused_by="dx"),  # From other layers that read x.
             *self._declare_epilogue(has_columns=True),
         ]
 
@@ -97,7 +98,7 @@ class Dense(FusedLayer):
         if "dkernel" in results:
             operands["x"] = arrays["x"]
         if "dx" in results:
-            operands |= self.kernel.for_backward(arrays)
+            operands |= self.kernel.for_backward(arrays) | only(arrays, "dx_so_far")
         gradients = self._call(call, "dense_backward", operands, results) if results else {}
         if outer:
             x, dz = rounded(arrays["x"].mT, self.compute), rounded(gradients["dbias"][..., None, :], self.compute)
@@ -108,27 +109,28 @@ class Dense(FusedLayer):
         )
 
 
-def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
-    """A layer is `optional` if it stands in for the user's own, and so must be large enough to gain."""
-    if reason := reason_to_fall_back(layer.compute):
-        return on_reference("dense", equations.evaluate, layer, reason)
+def as_operation(layer: spec.Layer, optional: bool) -> tuple[Dense, Arrays]:
+    """With its operands. An `optional` layer stands in for the user's own, and so must be large enough to gain."""
     *batch, inputs = layer.x.shape
     rows, kernel = math.prod(batch), KernelOperand("kernel", (inputs, layer.kernel.shape[1]))
     epilogue = layer.epilogue.reshaped(lambda array: array.reshape(rows, kernel.shape[1])).in_native_types()
-    results = apply(
-        Dense(
-            epilogue.steps,
-            layer.compute,
-            native_result(layer.out_dtype),
-            kernel,
-            added=epilogue.added,
-            least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
-        ),
-        x=native_operand(layer.x, layer.compute).reshape(rows, inputs),
-        **kernel.encode(layer.kernel, layer.compute, may_be_compressed=True),
-        **epilogue.arrays,
+    operation = Dense(
+        epilogue.steps,
+        layer.compute,
+        native_result(layer.out_dtype),
+        kernel,
+        added=epilogue.added,
+        least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
     )
-    return cast(results["y"].reshape(*batch, kernel.shape[1]), layer.out_dtype)
+    operands = {"x": native_operand(layer.x, layer.compute).reshape(rows, inputs)} | epilogue.arrays
+    return operation, operands | kernel.encode(layer.kernel, layer.compute, may_be_compressed=True)
+
+
+def evaluate(layer: spec.Layer, optional: bool = False) -> jax.Array:
+    if reason := reason_to_fall_back(layer.compute):
+        return on_reference("dense", equations.evaluate, layer, reason)
+    operation, operands = as_operation(layer, optional)
+    return cast(apply(operation, **operands)["y"].reshape(*layer.x.shape[:-1], layer.kernel.shape[1]), layer.out_dtype)
 
 
 dense = public_function(spec.Functions(evaluate).dense)

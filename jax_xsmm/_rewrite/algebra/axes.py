@@ -224,9 +224,13 @@ def in_result(view: View, node: Node) -> View | None:
     return later if later and in_operand(later, node) == view else None
 
 
-def earliest(graph: Graph, view: View) -> View:
-    """The same elements where they were computed."""
-    while (node := graph.makers.get(view.value)) and (earlier := in_operand(view, node)):
+def earliest(graph: Graph, view: View, through: Collection[str] | None = None) -> View:
+    """The same elements where they were computed, or as far back as primitives of these names lead."""
+    while (
+        (node := graph.makers.get(view.value))
+        and (not through or node.name in through)
+        and (earlier := in_operand(view, node))
+    ):
         view = earlier
     return view
 

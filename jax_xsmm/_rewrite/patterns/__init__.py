@@ -1,7 +1,8 @@
 """What `accelerate` finds. A node is offered to its primitive's patterns in this order, the largest fusion first."""
 
-from jax_xsmm._rewrite.patterns import calls, convolution, dense, pool, precision, random_bits
+from jax_xsmm._rewrite.patterns import calls, convolution, pool, precision, random_bits
 from jax_xsmm._rewrite.patterns.attention import find as attention
+from jax_xsmm._rewrite.patterns.dense import find as dense
 from jax_xsmm._rewrite.patterns.loop import find as loop
 from jax_xsmm._rewrite.patterns.norm import find as norm
 from jax_xsmm._rewrite.patterns.norm.algebra import ROOTS

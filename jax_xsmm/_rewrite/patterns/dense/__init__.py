@@ -1,0 +1,1 @@
+"""Products in any spelling, with their epilogues."""

@@ -25,6 +25,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
 	$(BIN)/python examples/train_lstm.py
 	$(BIN)/python examples/train_resnet.py
+	$(BIN)/python examples/train_gpt.py
 
 test: $(VENV)/installed
 	$(PYTEST) --native-build=$(BUILD)

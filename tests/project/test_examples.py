@@ -72,6 +72,16 @@ def test_character_model_learns_a_file_saved_on_windows(tmp_path):
     assert "Katze zur Mühle" in output
 
 
+def test_gpt_learns_as_it_does_without_the_one_line(tmp_path):
+    (text := tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
+    flags = ["--steps=60", "--hidden=32", "--layers=1", "--window=48", "--learning-rate=0.02", "--sample-length=200"]
+    output = output_of("train_gpt.py", *flags, f"--text={text}", "--compare", f"--plot={tmp_path / 'loss.png'}")
+    as_written, accelerated = numbers_after("bits per character", output)
+    assert accelerated == pytest.approx(as_written, abs=0.02) and accelerated < math.log2(len(set(VERSE))) / 4
+    assert "Katze zur Mühle" in output
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(None, "No such file"), (VERSE.encode("latin-1"), "not UTF-8"), (b"", "is empty"), (b"Hello.", "too short")],

@@ -21,7 +21,7 @@ import jax_xsmm as jx
 pytestmark = pytest.mark.usefixtures("kernels")
 
 X, TOKENS = noise(0, 3, 20, 8), np.arange(20) < np.array([[20], [3], [17]])
-Q, K, V = noise(1, 2, 18, 4, 3), noise(2, 2, 20, 2, 3), noise(3, 2, 20, 2, 3)
+Q, K, V = noise(1, 2, 18, 4, 4), noise(2, 2, 20, 2, 4), noise(3, 2, 20, 2, 4)
 
 
 def assert_found(function, *args, **options):
@@ -235,7 +235,18 @@ def test_repeated_key_heads_are_not_copied():
         return by_hand("tril")(query, jnp.repeat(key, 2, 2), jnp.repeat(value, 2, 2), None)
 
     (entry,) = jx.explain(jx.accelerate(function), Q, K, V)
-    assert "key float32[2,20,2,3]" in entry.arrays
+    assert "key float32[2,20,2,4]" in entry.arrays
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "reason"),
+    [(16, 16, 16, "native"), (4, 4, 8, "too few"), (1, 400, 64, "too few"), (64, 64, 512, "too wide")],
+)
+def test_heads_that_would_not_gain_are_left(by_size, queries, keys, size, reason):
+    operands = (jax.ShapeDtypeStruct((64, length, size), np.float32) for length in (queries, keys, keys))
+    (entry,) = (one for one in jx.explain(jx.accelerate(jax.vmap(plain)), *operands) if one.name == "attention")
+    assert reason in entry.reason
 
 
 def test_mixed_precision_and_checkpoint():

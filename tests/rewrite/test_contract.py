@@ -308,6 +308,24 @@ def test_the_cost_rules_leave_what_would_not_gain():
         assert_same(lambda kernel, xs: layer(kernel, recurrent(kernel, xs)), KERNEL, XS)
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "left", "right", "pays"),
+    [
+        ("bi,bi->b", (8192, 256), (8192, 256), False),
+        ("bi,bi->bi", (2048, 1024), (2048, 1024), False),
+        ("i,j->ij", (2048,), (1024,), False),
+        ("bij,bj->bi", (512, 64, 64), (512, 64), False),
+        ("bij,bjk->bik", (65536, 3, 3), (65536, 3, 3), False),
+        ("bij,bjk->bik", (64, 64, 64), (64, 64, 64), True),
+        ("ij,j->i", (2048, 2048), (2048,), False),
+        ("i,ij->j", (2048,), (2048, 2048), True),
+    ],
+)
+def test_thin_products_are_left(by_size, subscripts, left, right, pays):
+    function = jx.accelerate(lambda *operands: jnp.einsum(subscripts, *operands))
+    assert bool(found(function, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in (left, right)))) == pays
+
+
 def test_a_long_program():
     def function(x, kernel):
         for index in range(20_000):

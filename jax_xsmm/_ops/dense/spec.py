@@ -50,7 +50,8 @@ class Functions:
             kernel: `[C, K]`: an array, a `PackedKernel` or a `CompressedKernel`.
             bias: `[K]`, added in float32.
             residual: `[..., K]`, likewise.
-            activation: None, "relu", "sigmoid", "tanh", "gelu" or "silu", or that function of `jax.nn`.
+            activation: None, "relu", "sigmoid", "tanh", "gelu" or "silu", or that function of `jax.nn`; or
+                "exact_gelu".
             dtype: The type that `x` and `kernel` are rounded to; by default their promotion. Sums are float32.
             out_dtype: The result's type; by default `dtype`.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.arguments import FLOAT32, Arrays, cast, present, saturated_int32, total
+from jax_xsmm._core.machine import always_native
 from jax_xsmm._ops.attention import native, spec
 from jax_xsmm._rewrite.algebra.axes import Part, View
 from jax_xsmm._rewrite.algebra.choices import Conditions
@@ -20,6 +21,10 @@ from jax_xsmm._rewrite.program.graph import Graph, Value, size_of
 from jax_xsmm._rewrite.program.offers import Declined, Replacement
 
 Labels = list[int]
+
+# Below these, a head is over before its operands are packed. The last is for a layer that has only one.
+_LEAST_KEYS, _LEAST_PAIRS, _LEAST_QUERIES = 16, 256, 4
+_HEAD_SIZES = range(4, 257)  # Wider heads' blocks leave the cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +58,15 @@ class _Axes:
         paired = [label for label in rows if label in match.key.labels + match.value.labels]
         masked = {label for one in match.scores.open for label in one.flags.labels}
         own = [label for label in rows if label not in paired]
-        self.queries = sorted(own, key=lambda label: (label in masked, size_of([self.sizes[label]])))[-1:]
+        self.queries = sorted(own, key=lambda label: (label in masked, self.size_of([label])))[-1:]
         group = [label for label in own if label not in self.queries]
         has_heads = len(paired) > 1 or group or rows[:1] != paired
         self.examples, self.key_heads = (paired[:-1], paired[-1:]) if has_heads else (paired, [])
         self.heads, self.keys = self.key_heads + group, match.keys
         self.width = [label for label in match.result.labels if label not in rows]
+
+    def size_of(self, labels: Labels) -> float:
+        return size_of(self.sizes.get(label, 1) for label in labels)
 
     def groups(self, *last: Labels) -> list[Labels]:
         return [*([label] for label in self.examples), *last]
@@ -187,8 +195,18 @@ class _Call:
         ]
 
 
+def _check_pays(axes: _Axes, depth: Labels) -> None:
+    keys, queries, group = map(axes.size_of, (axes.keys, axes.queries, axes.heads[len(axes.key_heads) :]))
+    if keys < _LEAST_KEYS or keys * queries * group < _LEAST_PAIRS or not axes.heads and queries < _LEAST_QUERIES:
+        raise Declined("its heads have too few queries or keys to gain")
+    if not all(axes.size_of(labels) in _HEAD_SIZES for labels in (depth, axes.width)):
+        raise Declined("its heads are too narrow or too wide to gain")
+
+
 def replacement(graph: Graph, match: Match) -> Replacement:
     call = _Call(graph, match)
+    if not always_native.value:
+        _check_pays(call.axes, match.depth)
     for view in match.query, match.key, match.value:
         sharded = {part.label for run, own in zip(view.runs, view.value.aval.sharding.spec) if own for part in run}
         if sharded - set(call.axes.examples[:1]):

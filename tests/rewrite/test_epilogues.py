@@ -133,7 +133,7 @@ ENDINGS = {
         [("shift", "scale", "bias", "relu")],
     ),
     "rounding": (lambda y, a, b: y + (big := lax.stop_gradient(1e6 * a)) - big, [("bias",)]),
-    "numbers": (lambda y, a, b: (y + 2.0**23 - 2.0**23) / 8, [("shift", "scale")]),
+    "numbers": (lambda y, a, b: (y + 3 - 0.5) / 8, [("shift", "scale")]),
     "two scales": (lambda y, a, b: y * a * b, [("scale",)]),
     "scaled residual": (lambda y, a, b: (y + X) * a, [("residual",)]),
     "subtracted": (lambda y, a, b: a - y, [()]),
@@ -169,6 +169,13 @@ def test_a_huge_scale_after_a_bias_gives_the_limit(kind, factor):
     scale = np.full_like(scale, factor)
     assert fused(function, scale) == [("shift", "scale", "sigmoid")]
     np.testing.assert_allclose(jax.jit(jx.accelerate(function))(scale), function(scale), atol=1e-30, equal_nan=False)
+
+
+def test_a_number_that_is_added_and_taken_away_again_rounds():
+    def function(x):
+        return x @ KERNEL + 1.5 * 2**23 - 1.5 * 2**23
+
+    np.testing.assert_array_equal(jax.jit(jx.accelerate(function))(X), np.round(X @ KERNEL))
 
 
 def test_two_scales_do_not_overflow_together():

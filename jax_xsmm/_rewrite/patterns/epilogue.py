@@ -110,7 +110,7 @@ def _may_follow(found: Following, step: _Step) -> bool:
     # Of two layers that are multiplied, the one with the activation takes the other: it has less to save then.
     if found.activation or step.kind == "gate":
         return bool(found.activation) and step.kind == "gate" and not found.has("gate")
-    if step.kind == "bias":  # An array that is added and taken away again is there for its rounding. XLA folds numbers.
-        return step.view is None or all(own.view != step.view for own in found.steps if own.kind == "bias")
+    if step.kind == "bias":  # What is added and taken away again is there for its rounding.
+        return _Step("bias", step.view, -step.number) not in found.steps
     # The product of two scales could overflow where the program does not.
     return not found.has("residual") and not found.has(step.kind)

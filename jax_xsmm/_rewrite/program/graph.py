@@ -141,6 +141,12 @@ class Graph:
         inputs, builder = [Value(variable.aval) for variable in opened(jaxpr)[0].invars], _Builder(None)
         return cls(inputs, builder.nodes, builder.add(jaxpr, inputs, None))
 
+    @classmethod
+    def inside(cls, call: Node) -> "Graph":
+        """What a `custom_jvp` computes. It reads the call's own values, whose constants it therefore knows."""
+        builder = _Builder(most_calls=1)
+        return cls(call.inputs, builder.nodes, builder.add(call.params["call_jaxpr"], call.inputs, None))
+
     @functools.cached_property
     def makers(self) -> dict[Value, Node]:
         given = set(self.inputs)

@@ -24,6 +24,9 @@ ACCELERATED = "jax_xsmm_accelerated"  # That of a rewritten program.
 LEFT = "jax_xsmm_left: "  # Followed by the reason why a node was left.
 MISSED = "jax_xsmm_missed: "  # Followed by a layer that a node is nearly part of, ": ", and the reason why it is not.
 
+# Newer releases take True for inlining at lowering, which hides from a backward pass how its operands lie.
+_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 # By the identity of JAX's jaxpr. Never by its content: two different derivative rules print alike.
 _KEPT: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
@@ -44,7 +47,7 @@ class Rewriter:
     def shared(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         """The first function that was given this key, so that layers which are spelt alike are traced once."""
         if key not in self._shared:
-            self._shared[key] = function if self.eager else jax.jit(function, inline=True)
+            self._shared[key] = function if self.eager else jax.jit(function, inline=_WHILE_TRACING)
         return self._shared[key]
 
     def kept(self, original: Any, key: Hashable, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:

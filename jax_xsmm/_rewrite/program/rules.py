@@ -5,7 +5,7 @@ callbacks, or mind which element is where.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jax_xsmm._core import activations
-from jax_xsmm._core.arguments import NATIVE_FLOATS
 from jax_xsmm._rewrite.program.graph import Graph, bodies_of, opened
 
 # Element-wise functions, whose custom derivatives are therefore known.
 _FUNCTIONS = *activations.FUNCTIONS.values(), jax.nn.relu6, jax.nn.softplus
-_SOFTMAX_TYPES = [(dtype, *where) for dtype in NATIVE_FLOATS for where in ((), (np.dtype(bool),))]
 _ORDERS = 2  # Of the rules that are compared. A rule calls its own function, so there is no last one.
 
 
@@ -41,17 +39,12 @@ def _outline(jaxpr: Any, orders: int) -> list[Any]:
     return [*lines, names(jaxpr.outvars)]
 
 
-def _bodies_and_rule(equation: Any, orders: int) -> list[tuple[Any, int]]:
-    """Each with the orders of rules that remain."""
-    found = [(body, orders) for body in bodies_of(equation)]
+def _inside(equation: Any, orders: int) -> list[Any]:
+    outlines = [_outline(body, orders) for body in bodies_of(equation)]
     if equation.primitive.name == "custom_jvp_call" and orders:
         rule, *_ = equation.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(equation.invars))
-        found.append((rule, orders - 1))
-    return found
-
-
-def _inside(equation: Any, orders: int) -> list[Any]:
-    return [_outline(*body) for body in _bodies_and_rule(equation, orders)]
+        outlines.append(_outline(rule, orders - 1))
+    return outlines
 
 
 def _calls_in(function: Any, *arguments: Any) -> list[Any]:
@@ -86,48 +79,20 @@ def known_function(equation: Any) -> str | None:
     return next(matches, None) if _has_own_rule(equation) else None
 
 
+def _source_of_rule(equation: Any) -> str:
+    return equation.params["jvp_jaxpr_fun"].debug_info.func_src_info
+
+
 @functools.cache
-def _softmax_outlines(*types: np.dtype) -> tuple[list[Any], list[Any]]:
+def _sources_of_true_rules() -> set[str]:
+    point = jax.ShapeDtypeStruct((2,), np.float32)
     with jax.softmax_custom_jvp(True):
-        arrays = [jax.ShapeDtypeStruct((2, 2), dtype) for dtype in types]
-        (call,) = _calls_in(lambda x, where=None: jax.nn.softmax(x, -1, where), *arrays)
-        return _inside(call, 0), _inside(call, _ORDERS)
+        return {_source_of_rule(call) for own in (jax.nn.softmax, jax.nn.logsumexp) for call in _calls_in(own, point)}
 
 
-def _equations(equation: Any, orders: int) -> Iterator[Any]:
-    for body, remaining in _bodies_and_rule(equation, orders):
-        for inner in opened(body)[0].eqns:
-            yield from (inner, *_equations(inner, remaining))
+def has_true_derivative(equation: Any) -> bool:
+    """Whether its rule is that of JAX's softmax or logsumexp, which only saves work. Its value then says all.
 
-
-def softmax_axes(equation: Any) -> tuple[int, ...] | None:
-    """If it is `jax.nn.softmax`, of an array and perhaps a `where` that broadcasts to it as in NumPy."""
-    # Older releases pass the maximum's initial value too.
-    operands = [one for one in equation.invars if not (isinstance(one, Literal) and np.array_equal(one.val, -np.inf))]
-    types = tuple(variable.aval.dtype for variable in operands)
-    if (
-        not _has_own_rule(equation)
-        or types not in _SOFTMAX_TYPES
-        or not _has_outlines(equation, *_softmax_outlines(*types))
-    ):
-        return None
-    # An outline shows no axes and no types.
-    scores, inside = equation.invars[0].aval, list(_equations(equation, _ORDERS))
-    axes, *others = {tuple(one.params["axes"]) for one in inside if one.primitive.name.startswith("reduce_")}
-    kept = tuple(axis for axis in range(scores.ndim) if axis not in axes)
-
-    def is_aligned(one: Any) -> bool:
-        source, result = one.invars[0].aval, one.outvars[0].aval
-        if one.primitive.name == "convert_element_type":
-            return result.dtype in (scores.dtype, np.float32)
-        if one.primitive.name not in ("broadcast_in_dim", "reshape", "squeeze") or not source.shape:
-            return True
-        is_reduced = source.dtype != bool and result.shape == tuple(
-            size if axis in kept else 1 for axis, size in enumerate(scores.shape)
-        )
-        expected = (
-            kept if is_reduced and source.ndim < result.ndim else tuple(range(result.ndim - source.ndim, result.ndim))
-        )
-        return tuple(one.params.get("broadcast_dimensions", ())) == expected
-
-    return axes if not others and all(map(is_aligned, filter(lambda one: one.invars, inside))) else None
+    An outline cannot tell, as `vmap` rearranges the axes inside both.
+    """
+    return _has_own_rule(equation) and _source_of_rule(equation) in _sources_of_true_rules()

@@ -1,5 +1,6 @@
 """From the weights that multiply the values, back through dropout and the softmax."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from jax_xsmm._rewrite.algebra.expand import Algebra, Applied, applied, argument
 from jax_xsmm._rewrite.algebra.polynomial import Polynomial
 from jax_xsmm._rewrite.program.graph import Graph, Node
 from jax_xsmm._rewrite.program.offers import Declined
-from jax_xsmm._rewrite.program.rules import softmax_axes
+from jax_xsmm._rewrite.program.rules import has_true_derivative
 
 _LONGEST = 8  # Steps between the softmax and the product.
 
@@ -50,6 +51,29 @@ def _argument_of_log_softmax(polynomial: Polynomial | None) -> Polynomial | None
     return None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Shift:
+    """A value that all keys share, and that has no derivative. It is usually the maximum."""
+
+    view: View
+
+
+def _shift_at(algebra: Algebra, view: View) -> _Shift | None:
+    node, keys = algebra.graph.makers.get(view.value), {part.label for part in algebra.along}
+    return _Shift(view) if node and node.name == "stop_gradient" and not keys & set(view.labels) else None
+
+
+class _Inside(Algebra):
+    """Of a call, whose operands the caller's algebra expands."""
+
+    def __init__(self, graph: Graph, caller: Algebra) -> None:
+        super().__init__(graph, rounds=True, along=caller.along)
+        self._caller = caller
+
+    def atom_for(self, view: View) -> object | None:
+        return self._caller.expand(view) if view.value in self.graph.inputs else _shift_at(self, view)
+
+
 class _OfScores(Algebra):
     """It also knows the `where`s in `jax.nn.softmax(x, where=mask)`, whose scores are `where(mask, x, -inf)`."""
 
@@ -63,10 +87,8 @@ class _OfScores(Algebra):
         found = selection(self.graph, view, node)
         return found and (computed(self.graph, found[0])[0], *found[1:])
 
-    def atom_for(self, view: View) -> View | None:
-        node = self.graph.makers.get(view.value)
-        is_shift = node and node.name == "stop_gradient" and not {part.label for part in self.along} & set(view.labels)
-        return view if is_shift or view == self._scores else None
+    def atom_for(self, view: View) -> object | None:
+        return view if view == self._scores else _shift_at(self, view)
 
     def is_softmax(self, weights: View) -> bool:
         """Of the scores, less anything that all keys share."""
@@ -75,14 +97,12 @@ class _OfScores(Algebra):
         except Declined:
             return False
         shifted = argument_of("softmax", polynomial) or _argument_of_log_softmax(argument_of("exp", polynomial))
-        shift = shifted and shifted - self.atom
-        return (
-            shift is not None
-            and all(one != self._scores and self.atom_for(one) for one in shift.atoms(View))
-            and not shift.atoms(Applied)
-        )
+        return shifted is not None and not (shifted - self.atom).atoms((View, Applied))
 
     def computed(self, view: View, node: Node) -> Polynomial:
+        if node.name == "custom_jvp_call" and has_true_derivative(node.equation) and len(node.outputs) == 1:
+            inner = Graph.inside(node)
+            return _Inside(inner, self).expand(view.on(inner.outputs[0]))
         if self._masking and self._masking[2] == -math.inf and (own := self._selection(view, node)):
             if own == self._masking:
                 return self.atom
@@ -113,15 +133,19 @@ def _written_out(graph: Graph, view: View, node: Node, keys: Sequence[Part]) -> 
 
 def _called(graph: Graph, view: View, node: Node, keys: Sequence[Part]) -> Weights | None:
     """`jax.nn.softmax`, where that has a derivative rule."""
-    if node.name != "custom_jvp_call" or (axes := softmax_axes(node.equation)) is None:
+    if node.name != "custom_jvp_call" or not has_true_derivative(node.equation):
         return None
-    if view.is_slice or {part for axis in axes for part in view.runs[axis]} != set(keys):
-        raise Declined("its weights are no softmax over the keys", missed="attention")
-    scores, flags = node.inputs[0], [one for one in node.inputs if one.dtype == bool]
-    where = joined(
-        *(conditions_for(graph, view.on(one, view.runs[len(view.runs) - len(one.shape) :]), True) for one in flags)
-    )
-    return Weights(view.on(scores), where, where)
+    inner = Graph.inside(node)
+    found = read_weights(inner, view.on(inner.outputs[0]), keys)
+    scores, maker = computed(inner, found.scores)
+    if maker and (masking := selection(inner, scores, maker)) and masking[1:] == (found.kept, -math.inf):
+        scores, maker = computed(inner, masking[0])
+    elif found.kept:
+        return None
+    if maker or found.gain != 1 or any(one.flags.value not in node.inputs for one in found.kept):
+        return None
+    where = joined(*(conditions_for(graph, one.flags, one.when) for one in found.kept))
+    return Weights(scores, where, where)
 
 
 def _factor(graph: Graph, view: View, node: Node) -> tuple[View, Choice] | None:

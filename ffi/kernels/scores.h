@@ -50,8 +50,8 @@ struct Scores {
 struct AttentionKernels {
   // Adds the keys to the running softmax, and brings the sums of weighted values to its new scale.
   void (*weigh)(const Scores&, Matrix sums, Index width);
-  // y = sums * gain / the softmax's sum.
-  void (*finish)(const Scoring&, const RowSoftmax*, Matrix sums, Matrix y, Index rows, Index width);
+  // y = sums * gain / the softmax's sum. If it `drops`, a row whose weights are all dropped is 0 even with no softmax.
+  void (*finish)(const RowSoftmax*, float gain, bool drops, Matrix sums, Matrix y, Index rows, Index width);
   // With the softmax finished. `gradients` are the weights' and become the products', and `means` are their averages
   // under the weights. Adds to dbias. Without `gradients` it only makes the weights.
   void (*weigh_backward)(const Scores&, Matrix gradients, const float* means, Grid dbias);

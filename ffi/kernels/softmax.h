@@ -134,19 +134,17 @@ inline float* RowOf(Matrix floats, Index row) { return floats.origin.as<float>()
   });
 }
 
-// A row whose scores are all -infinity has no softmax, unless its weights are dropped anyway.
-inline float InverseSum(const Scoring& scoring, RowSoftmax softmax) {
-  return softmax.sum == 0 && scoring.drops_shut ? 0 : 1 / softmax.sum;
-}
-
-[[gnu::flatten]] inline void FinishRows(const Scoring& scoring, const RowSoftmax* softmax, Matrix sums, Matrix y,
+[[gnu::flatten]] inline void FinishRows(const RowSoftmax* softmax, float gain, bool drops, Matrix sums, Matrix y,
                                         Index rows, Index width) {
   for (Index row = 0; row < rows; ++row) {
-    // Dividing keeps the mean of whole numbers whole.
-    const Vec sum = Splat(softmax[row].sum == 0 && scoring.drops_shut ? 1 : softmax[row].sum / scoring.gain);
+    const Vec sum = Splat(softmax[row].sum / gain);  // Dividing keeps the mean of whole numbers whole.
     const float* const own = RowOf(sums, row);
     const Pointer to = y.Row(row);
-    ForEachVector(width, [&](Index i, auto lanes) { StoreFloats(to, i, Load<Vec>(own + i, lanes) / sum, lanes); });
+    ForEachVector(width, [&](Index i, auto lanes) {
+      const Vec total = Load<Vec>(own + i, lanes);
+      const Vec mean = total / sum;
+      StoreFloats(to, i, !drops ? mean : total == 0 ? total : mean, lanes);
+    });
   }
 }
 
@@ -161,11 +159,12 @@ inline float InverseSum(const Scoring& scoring, RowSoftmax softmax) {
     float* const products = RowOf(scores.products, row);
     float* const gradient = gradients ? RowOf(gradients, row) : nullptr;
     float* const bias_sums = dbias.At(row, scores.first_key).template as<float>();
-    const Vec largest = Splat(scores.softmax[row].largest), inverse = Splat(InverseSum(scoring, scores.softmax[row]));
+    // The sum is below 1 only if every score is -infinity.
+    const Vec largest = Splat(scores.softmax[row].largest),
+              inverse = Splat(1 / (scores.softmax[row].sum < 1 ? 1 : scores.softmax[row].sum));
     const Vec mean = Splat(gradient ? means[row] : 0);
     ForEachVector(scores.keys, [&](Index key, auto lanes) {
       const Ints open = own.Open(key, lanes);
-      // XLA may have found the maximum, with other rounding.
       const Vec share = Exp(AtMost(own.Score(Load<Vec>(products + key), open, key, lanes) - largest, Vec{})) * inverse;
       const auto dropped = [&](Vec x) { return !drops ? x : own.Kept(open, key, lanes) ? x * scoring.gain : Vec{}; };
       Store(products + key, dropped(share));

@@ -191,6 +191,10 @@ class Backward(_Derivative):
     def _member(self, arrays: Arrays) -> Arrays:
         return self._apply(self.operation.gradients, arrays)
 
+    def reason_to_leave(self, inputs: Sequence[Any], devices: int) -> str | None:
+        """What was kept has the size of the forward pass, however many cotangents there are."""
+        return super().reason_to_leave(inputs[: len(self.kept)] if self.operation.RECOMPUTES else inputs, devices)
+
     def natively(self, *inputs: jax.Array, context: Context) -> list[jax.Array]:
         call, arrays, specs = self._call(inputs, context)
         gradients = self.operation.backward(call, arrays, specs)

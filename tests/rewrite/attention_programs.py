@@ -40,6 +40,7 @@ MASKINGS = {
     "where": lambda scores, mask, fill: jnp.where(mask, scores, fill),
     "where not": lambda scores, mask, fill: jnp.where(mask.astype(np.float32) == 0, fill, scores),
     "added": lambda scores, mask, fill: scores + jnp.where(mask, 0, fill).astype(scores.dtype),
+    "blended": lambda scores, mask, fill: scores * (own := mask.astype(scores.dtype)) + fill * (1 - own),
     "times": lambda scores, mask, fill: scores - (1 - mask.astype(scores.dtype)) * -fill,
 }
 

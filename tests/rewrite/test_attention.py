@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from rewrite import attention_programs
-from rewrite.checks import FLAVOURS, assert_same, noise, only
+from rewrite.checks import FLAVOURS, assert_alike, assert_same, found, noise, only
 from rewrite.test_generated import seeds
 from rewrite.test_libraries import KEY, filled, keras  # noqa: F401
 from support import buffers, targets
@@ -68,7 +68,7 @@ def test_each_mask_opens_the_same_pairs(name):
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])
 def test_fills_that_leave_no_weight(masking, fill):
     def shut(scores):
-        own = fill if masking != "times" else -1e30  # Zero times infinity is NaN.
+        own = fill if masking not in ("times", "blended") else -1e30  # Zero times infinity is NaN.
         return attention_programs.MASKINGS[masking](scores, jnp.tri(60, dtype=bool), own)
 
     assert_found(functools.partial(plain, scores=shut), *noise(0, 3, 60, 4))
@@ -82,6 +82,57 @@ def test_a_softmax_whose_maximum_has_a_gradient_or_is_left_out(guard):
         return (powers * (1 / powers.sum(-1)[:, None])) @ value
 
     assert_found(function, *X)
+
+
+REAL, TRI = np.arange(20) < 13, np.tri(20, dtype=bool)
+PAIRS = REAL[:, None] & REAL
+ZEROED_ROWS = {
+    "by query": lambda s: jnp.where(REAL[:, None], jax.nn.softmax(jnp.where(PAIRS, s, -np.inf)), 0),
+    "by any": lambda s: jnp.where(jnp.any(PAIRS, -1, keepdims=True), jax.nn.softmax(jnp.where(PAIRS, s, -np.inf)), 0),
+    "two masks": lambda s: jax.nn.softmax(jnp.where(TRI, s, -np.inf), where=PAIRS),
+    "a bias": lambda s: jnp.where(REAL[:, None], jax.nn.softmax(s + np.where(PAIRS, 0, -np.inf).astype("f")), 0),
+    "NaN": lambda s: jnp.where(REAL[:, None], jax.nn.softmax(s + np.where(REAL[:, None], 0, np.nan).astype("f")), 0),
+}
+
+
+@pytest.mark.parametrize("name", ZEROED_ROWS)
+def test_rows_with_no_softmax_that_are_zeroed_afterwards(name, backend):
+    def function(query, key, value):
+        return ZEROED_ROWS[name](query @ key.T) @ value
+
+    def with_gradient(function):
+        return jax.jit(
+            lambda *args: (function(*args), jax.grad(lambda *args: jnp.sin(function(*args)).sum(), 2)(*args))
+        )(*X)
+
+    assert found(jx.accelerate(function), *X) == ["attention"]
+    actual = with_gradient(jx.accelerate(function))
+    assert np.isfinite(actual).all()
+    assert_alike(actual, with_gradient(function))
+
+
+SCORES = {
+    "a mask that is added twice": lambda s: s + (mask := jnp.where(REAL, 0.0, -2.0)) + mask,
+    "less their maximum": lambda s: (s := jnp.where(TRI, s / 2, -3)) - s.max(-1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_other_scores(name):
+    assert_found(functools.partial(plain, scores=SCORES[name]), *X)
+
+
+def test_a_maximum_that_is_taken_away_before_a_mask_matters():
+    assert_same(functools.partial(plain, scores=lambda s: jnp.where(TRI, s - s.max(-1, keepdims=True), -1)), *X)
+
+
+def test_a_bfloat16_temperature_under_strict_promotion():
+    def function(x, temperature):
+        return plain(*x, scores=lambda scores: scores * temperature)
+
+    with jax.numpy_dtype_promotion("strict"):
+        args = jnp.asarray(X, jnp.bfloat16), jnp.bfloat16(0.3)
+        assert_alike(jax.jit(jx.accelerate(function))(*args), function(*args), 0.05)
 
 
 def test_a_row_whose_added_fill_rounds_its_scores_away():
@@ -207,7 +258,7 @@ LONG = {
         name: by_hand(name)
         for name in ("tril", "tril of floats", "triu", "tri", "window", "sliding", "lengths", "offset")
     },
-    **{masking: by_hand("tril", masking) for masking in ("added", "times", "where not")},
+    **{masking: by_hand("tril", masking) for masking in ("added", "times", "blended", "where not")},
     "flax": flax_padding,
     "jax.nn": lambda *operands: jax.nn.dot_product_attention(
         *operands[:3],

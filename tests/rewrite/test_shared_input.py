@@ -57,6 +57,16 @@ def test_one_gradient_through_a_chain_of_gates(moving):
     assert_alike(*(jax.jit(jax.grad(one, moving))(*ARGS[:4]) for one in (jx.accelerate(function), function)))
 
 
+def test_a_later_layer_waits_for_a_write():
+    def function(x, kernel):
+        reference = jax.new_ref(kernel)
+        y = x @ kernel
+        reference[...] = 2 * kernel
+        return y, x @ reference[...]
+
+    assert_alike(jax.jit(jx.accelerate(function))(*ARGS[:2]), jax.jit(function)(*ARGS[:2]))
+
+
 def both(x, a, b, c, bias):
     return x @ c + bias, jax.nn.silu(x @ a) * (x @ b + bias)
 

@@ -44,13 +44,12 @@ class Forward {
       AddValues(products, rows, span, sums, team);
     });
 
-    Scoring scoring = attention_.scoring;
-    scoring.drops_shut |= attention_.keys == 0;  // So that a sum of nothing is 0.
+    const bool drops = attention_.keep || attention_.scoring.drops_shut || attention_.keys == 0;
     for (Index member = 0; member < group; ++member) {
       for (const Heads& result : {y, unrounded}) {
         if (!result) continue;
-        backend_.attention.finish(scoring, block.Softmax(member), block.In(sums, member), block.In(result, member),
-                                  block.queries(), width);
+        backend_.attention.finish(block.Softmax(member), attention_.scoring.gain, drops, block.In(sums, member),
+                                  block.In(result, member), block.queries(), width);
       }
     }
   }

@@ -43,7 +43,7 @@ def run(scoring: Scoring, operands: Arrays) -> Arrays:
     largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(sum_type(scoring.compute)).min)
     powers = jnp.exp(scores - largest)
     sums = powers.sum(-1, keepdims=True)
-    weights = powers / (jnp.where(sums == 0, 1, sums) if scoring.drops_shut else sums)
+    weights = powers / (jnp.where(sums == 0, 1, sums) if scoring.drops_shut or "keep" in operands else sums)
     for kept in [is_open] * scoring.drops_shut + ([operands["keep"]] if "keep" in operands else []):
         weights = jnp.where(kept, weights, 0)
 

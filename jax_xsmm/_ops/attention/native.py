@@ -23,6 +23,8 @@ _LAYOUTS = ("query", "dquery"), ("key", "dkey"), ("value", "dvalue", "y", "unrou
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Operation):
+    RECOMPUTES = True
+
     scoring: Scoring
     own_tables: Names  # Those that each example has its own of. The others have one for all.
 

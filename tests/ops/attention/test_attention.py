@@ -274,6 +274,17 @@ def test_memory_grows_with_the_length():
     assert jax.jit(step).lower(*[operand] * 3).compile().memory_analysis().temp_size_in_bytes < 20 << 20
 
 
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("length", [20, 60])
+def test_many_cotangents_of_a_small_call_with_large_scores(by_size, length):
+    query, key, value = heads((1,), length, length, 2, 2, 8, 8)
+
+    def total(value):
+        return jx.dot_product_attention(1e4 * query, 1e4 * key, value).sum() * jnp.ones(8)
+
+    np.testing.assert_allclose(jax.jit(jax.jacrev(total))(value)[0].sum(), 16 * length, rtol=1e-6)
+
+
 def test_dtype_rounds_the_operands_and_is_the_results(backend):
     operands = heads((2,), 9, 11, 2, 2, 8, 6)
     y = run_native(functools.partial(jx.dot_product_attention, dtype=jnp.bfloat16), *operands)

@@ -157,9 +157,9 @@ class _Call:
 
         query = axes.heads_of(match.query, given[match.query.value], axes.queries, axes.heads, match.depth)
         for view in scores.multipliers:
-            query = query * axes.table(floats(view)).swapaxes(-3, -2)
+            query = cast(query, FLOAT32) * axes.table(floats(view)).swapaxes(-3, -2)
         for view in scores.divisors:
-            query = query / axes.table(floats(view)).swapaxes(-3, -2)
+            query = cast(query, FLOAT32) / axes.table(floats(view)).swapaxes(-3, -2)
         tables = present(
             bias=total(*(floats(view) if factor == 1 else floats(view) * factor for view, factor in scores.biases)),
             mask=self._all(self._of_pairs, given),

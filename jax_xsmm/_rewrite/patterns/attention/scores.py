@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_xsmm._ops.attention.spec import Shutting
 from jax_xsmm._rewrite.algebra.axes import View, earliest
-from jax_xsmm._rewrite.algebra.choices import Conditions, as_choice, joined
+from jax_xsmm._rewrite.algebra.choices import Choice, Conditions, as_choice, joined
 from jax_xsmm._rewrite.patterns.attention.weights import Weights, computed, selection
 from jax_xsmm._rewrite.program.graph import Graph, Node
 from jax_xsmm._rewrite.program.offers import Declined
@@ -85,7 +85,7 @@ def _settle_masks(scores: Scores, masks: list[_Mask]) -> None:
         own = masks
     else:  # A pair that two shut would get both fills.
         own = [max(masks, key=lambda mask: sum(one.flags.size for one in mask.conditions))]
-    scores.biases += [mask.term for mask in masks if mask.term and mask not in own]
+    scores.biases += [mask.term for mask in masks if mask.term and all(mask is not one for one in own)]
     if not own:
         return
     scores.open, scores.fill = joined(*(mask.conditions for mask in own)), own[0].fill
@@ -100,6 +100,26 @@ def _settle_masks(scores: Scores, masks: list[_Mask]) -> None:
         scores.shutting = Shutting.REPLACES_PRODUCT
 
 
+def _is_maximum(graph: Graph, view: View, of: View) -> bool:
+    view, node = computed(graph, view)
+    if node and node.name == "stop_gradient":
+        return _is_maximum(graph, view.on(node.inputs[0]), of)
+    return bool(
+        node
+        and node.name == "reduce_max"
+        and computed(graph, View.whole(node.inputs[0]))[0].value is computed(graph, of)[0].value
+    )
+
+
+def _zeroes_what_is_shut(factor: Choice | None, masks: list[_Mask]) -> bool:
+    """By the last mask, which is added."""
+    return bool(factor and masks and masks[-1].term and factor.where_it_is(1) == (masks[-1].conditions, 1, 0))
+
+
+def _replacing(scores: Scores, masks: list[_Mask], conditions: Conditions, fill: float) -> _Mask:
+    return _Mask(conditions, fill, len(scores.biases) + sum(mask.term is not None for mask in masks))
+
+
 def read_scores(graph: Graph, weights: Weights, keys: Collection[int]) -> Scores:
     *steps, last = _way_back(graph, weights.scores)
     scores, masks = Scores(last.node, last.view), [_Mask(weights.where, -math.inf)] * bool(weights.where)
@@ -109,11 +129,13 @@ def read_scores(graph: Graph, weights: Weights, keys: Collection[int]) -> Scores
         if node.name == "select_n":
             if not (found := selection(graph, view, node)) or found[0].value is not node.inputs[index]:
                 raise Declined("its mask's fill is no constant")
-            added = len(scores.biases) + sum(mask.term is not None for mask in masks)
-            masks.append(_Mask(found[1], found[2] * scores.scale, added))
+            masks.append(_replacing(scores, masks, found[1], found[2] * scores.scale))
             continue
         other = earliest(graph, view.on(node.inputs[1 - index]))
         choice = as_choice(graph, other)
+        is_for_all_keys = not set(other.labels) & set(keys)
+        if node.name == "sub" and is_for_all_keys and not masks and _is_maximum(graph, other, view.on(node.inputs[0])):
+            continue  # It changes no weight.
         if node.name in ("add", "sub"):
             term = Term(other, scores.scale if node.name == "add" else -scores.scale)
             if choice and (shut := choice.where_it_is(0)) and shut.outside * term.factor <= 0:
@@ -122,7 +144,10 @@ def read_scores(graph: Graph, weights: Weights, keys: Collection[int]) -> Scores
                 scores.biases.append(term)
         elif choice and not choice.conditions and 0 < abs(choice.inside) < math.inf:
             scores.scale *= choice.inside if node.name == "mul" else 1 / choice.inside
-        elif set(other.labels) & set(keys):
+        elif node.name == "mul" and not (scores.multipliers or scores.divisors) and _zeroes_what_is_shut(choice, masks):
+            added = masks.pop()  # As in `scores * mask - 1e4 * (1 - mask)`.
+            masks.append(_replacing(scores, masks, added.conditions, added.fill))
+        elif not is_for_all_keys:
             raise Declined("its scores are scaled differently for each key")
         else:
             (scores.multipliers if node.name == "mul" else scores.divisors).append(other)

@@ -53,8 +53,8 @@ def _gate_among(layer: Layer, layers: Sequence[Layer]) -> int | None:
     return next(feeders, None)
 
 
-def _waits_for_a_product(graph: Graph, values: Sequence[Value], first: Node) -> bool:
-    """Of those from `first` on."""
+def _cannot_be_early(graph: Graph, values: Sequence[Value], first: Node) -> bool:
+    """Whether the values wait for a product or an effect, from `first` on."""
     pending, seen = list(values), set[Node]()
     while pending:
         if (
@@ -62,7 +62,7 @@ def _waits_for_a_product(graph: Graph, values: Sequence[Value], first: Node) -> 
             and node not in seen
             and graph.positions[node] >= graph.positions[first]
         ):
-            if node.primitive == "dot_general":
+            if node.primitive == "dot_general" or node.has_effects:
                 return True
             seen.add(node)
             pending += node.inputs
@@ -80,7 +80,7 @@ def together(site: Site, layers: Sequence[Layer], compute: np.dtype, narrowed: b
         for layer, gate in zip(layers, gates)
     ]
     inputs = [value for layer in layers for value in layer.inputs]
-    if _waits_for_a_product(site.graph, inputs, first.node):
+    if _cannot_be_early(site.graph, inputs, first.node):
         return None
 
     def function(x: jax.Array, *arrays: jax.Array) -> list[jax.Array]:

@@ -300,6 +300,14 @@ def test_heads_that_would_not_gain_are_left(by_size, queries, keys, size, reason
     assert reason in entry.reason
 
 
+def test_tiled_key_heads_are_not_taken_for_repeated_ones():
+    def function(query, *others):
+        key, value = (jnp.broadcast_to(one[:, :, None], (2, 20, 2, 2, 4)).reshape(2, 20, 4, 4) for one in others)
+        return by_hand("tril")(query, key, value, None)
+
+    assert_found(function, Q, K, V)
+
+
 def test_mixed_precision_and_checkpoint():
     function, arrays = by_hand("tril"), (Q[:, :, :2], K, V, None)
     assert_found(function, *arrays, outside=jax.checkpoint)

@@ -4,7 +4,7 @@ add_library(layers STATIC
   kernels/backend.cc
   gemm/blocking.cc gemm/compressed_kernel.cc gemm/engine.cc gemm/epilogue.cc gemm/gemm.cc gemm/gradient_sums.cc
   gemm/loop_nest.cc gemm/weights.cc
-  layers/attention/backward.cc layers/attention/blocks.cc layers/attention/forward.cc
+  layers/attention/backward.cc layers/attention/blocks.cc layers/attention/forward.cc layers/attention/short_heads.cc
   layers/batch_norm/batch_norm.cc
   layers/brgemm/brgemm.cc
   layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/filter.cc layers/conv/guard.cc layers/conv/in_place.cc

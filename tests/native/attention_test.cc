@@ -63,6 +63,11 @@ void Check(const Scope& scope, Random& random) {
     examples = key_heads = 1, group = 1 + random.Below(2), depth = 1 + random.Below(5), width = 1 + random.Below(5);
     queries = random.Pick<Index>({1, 50, 130, Index(scope.work / 9000)}), keys = 200 + random.Below(500);
   }
+  // On both sides of each limit of the method for short heads.
+  if (random.OneIn(4)) {
+    group = 1, queries = random.Pick({1, 7, 32, 33}), keys = random.Pick({1, 17, 64, 65});
+    depth = random.Pick({1, 9, 64, 65}), width = random.Pick({1, 16, 64, 65});
+  }
   if (random.OneIn(20)) group = random.Pick({0, 50}), queries = std::min<Index>(queries, 3);
   const Index heads = key_heads * group;
   const Type compute = random.FloatType();

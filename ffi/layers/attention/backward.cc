@@ -6,6 +6,7 @@
 #include "gemm/blocking.h"
 #include "gemm/weights.h"
 #include "layers/attention/blocks.h"
+#include "layers/attention/short_heads.h"
 #include "layers/attention/tuning.h"
 
 namespace jax_xsmm {
@@ -189,6 +190,7 @@ class Backward {
 
 void AttentionBackward(const Backend& backend, Team& team, const Attention& attention,
                        const AttentionGradients& gradients) {
+  if (HasShortHeads(attention)) return ShortHeadsBackward(backend, team, attention, gradients);
   // Those that add to one bias's gradient run one after another.
   const Table& dbias = gradients.dbias;
   const Index examples = dbias && !dbias.example ? attention.examples : 1;

@@ -71,6 +71,17 @@ Matrix QueryBlock::Gather(Heads from, Pointer buffer, Index width) const {
   return {buffer, width};
 }
 
+void QueryBlock::Finish(Matrix sums, Heads y, Heads unrounded) const {
+  const bool drops = attention_.keep || attention_.scoring.drops_shut || attention_.keys == 0;
+  for (Index member = 0; member < attention_.group(); ++member) {
+    for (const Heads& result : {y, unrounded}) {
+      if (!result) continue;
+      head_.backend.attention.finish(Softmax(member), attention_.scoring.gain, drops, In(sums, member),
+                                     In(result, member), queries_, attention_.width);
+    }
+  }
+}
+
 double QueryBlock::Survey(Index begin, Index keys, uint8_t* open_panels) const {
   const auto members = [&](const Table& table) { return !table ? 0 : table.head ? attention_.group() : 1; };
   Index first = attention_.bounds ? keys : 0, end = keys - first;

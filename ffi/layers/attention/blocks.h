@@ -56,6 +56,9 @@ class QueryBlock {
   // it.
   Matrix Gather(Heads from, Pointer buffer, Index width) const;
 
+  // Writes the results, from the sums of weighted values.
+  void Finish(Matrix sums, Heads y, Heads unrounded) const;
+
   // The spans of at most `most` keys, between these two, that have any weight. The open ones come first. Whether the
   // others have weight is then judged from the softmax, so `body` must keep that up to date.
   void ForEachSpan(Index begin, Index end, Index most, FunctionRef<void(const Span&)> body) const;

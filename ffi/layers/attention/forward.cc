@@ -5,6 +5,7 @@
 #include "gemm/blocking.h"
 #include "gemm/weights.h"
 #include "layers/attention/blocks.h"
+#include "layers/attention/short_heads.h"
 #include "layers/attention/tuning.h"
 
 namespace jax_xsmm {
@@ -43,15 +44,7 @@ class Forward {
       }
       AddValues(products, rows, span, sums, team);
     });
-
-    const bool drops = attention_.keep || attention_.scoring.drops_shut || attention_.keys == 0;
-    for (Index member = 0; member < group; ++member) {
-      for (const Heads& result : {y, unrounded}) {
-        if (!result) continue;
-        backend_.attention.finish(block.Softmax(member), attention_.scoring.gain, drops, block.In(sums, member),
-                                  block.In(result, member), block.queries(), width);
-      }
-    }
+    block.Finish(sums, y, unrounded);
   }
 
  private:
@@ -93,6 +86,7 @@ class Forward {
 }  // namespace
 
 void AttentionForward(const Backend& backend, Team& team, const Attention& attention, Heads y, Heads unrounded) {
+  if (HasShortHeads(attention)) return ShortHeadsForward(backend, team, attention, y, unrounded);
   const Index rows = attention.group() * attention.queries;
   team.Split(rows ? attention.examples * attention.key_heads : 0, [&](Index index, Team& share) {
     const Scratch unsaved(attention.softmax ? 0 : rows * sizeof(RowSoftmax), Type::kU8);

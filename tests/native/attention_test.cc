@@ -58,8 +58,8 @@ void Check(const Scope& scope, Random& random) {
   const auto sizes = random.Sizes<4>(scope.work / 20);
   Index examples = 1 + random.Below(3), key_heads = 1 + random.Below(2), group = random.Pick({1, 1, 2, 3});
   Index queries = sizes[0], keys = sizes[1], depth = sizes[2], width = sizes[3];
-  // Several blocks each way, which threads must share.
-  if (random.OneIn(4)) {
+  // Several blocks each way, which threads must share. Emulated instructions would take too long.
+  if (random.OneIn(4) && scope.work >= 1e6) {
     examples = key_heads = 1, group = 1 + random.Below(2), depth = 1 + random.Below(5), width = 1 + random.Below(5);
     queries = random.Pick<Index>({1, 50, 130, Index(scope.work / 9000)}), keys = 200 + random.Below(500);
   }

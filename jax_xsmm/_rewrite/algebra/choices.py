@@ -83,8 +83,8 @@ def _combined(function: Callable[..., Any], dtype: Any, operands: Sequence[Choic
     return None
 
 
-def as_choice(graph: Graph, view: View) -> Choice | None:
-    """Booleans always are one, if only with themselves for the condition."""
+def as_choice(graph: Graph, view: View, opaque_to: str | None = None) -> Choice | None:
+    """Booleans always are, if only with themselves for the condition, as those of the primitive `opaque_to`."""
     found: dict[View, Choice | None] = {}
 
     def of(view: View, depth: int) -> Choice | None:
@@ -100,13 +100,21 @@ def as_choice(graph: Graph, view: View) -> Choice | None:
             return Choice((), number, number)
         if not depth or not (node := graph.makers.get(view.value)) or not (function := _function_of(node)):
             return None
+        if node.name == opaque_to:
+            return None
         operands = list(itertools.takewhile(bool, (of(view.on(one), depth - 1) for one in node.inputs)))
         return _combined(function, view.value.dtype, operands) if len(operands) == len(node.inputs) else None  # type: ignore[arg-type]
 
     return of(view, _DEEPEST)
 
 
+def choice_of(graph: Graph, view: View, inside: float) -> Choice | None:
+    """With this number inside. That of `a | b` has the other number there, unless `a | b` is itself the condition."""
+    choices = (as_choice(graph, view, opaque_to) for opaque_to in (None, "or"))
+    return next(filter(None, (choice and choice.where_it_is(inside) for choice in choices)), None)
+
+
 def conditions_for(graph: Graph, booleans: View, truth: bool) -> Conditions:
     """Those that all hold just where the booleans are this."""
-    choice = (found := as_choice(graph, booleans)) and found.where_it_is(truth)
+    choice = choice_of(graph, booleans, truth)
     return choice.conditions if choice else (Mask(earliest(graph, booleans), truth),)

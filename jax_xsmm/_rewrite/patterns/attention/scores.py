@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_xsmm._ops.attention.spec import Shutting
 from jax_xsmm._rewrite.algebra.axes import View, earliest
-from jax_xsmm._rewrite.algebra.choices import Choice, Conditions, as_choice, joined
+from jax_xsmm._rewrite.algebra.choices import Choice, Conditions, as_choice, choice_of, joined
 from jax_xsmm._rewrite.patterns.attention.weights import Weights, computed, selection
 from jax_xsmm._rewrite.program.graph import Graph, Node
 from jax_xsmm._rewrite.program.offers import Declined
@@ -113,7 +113,7 @@ def _is_maximum(graph: Graph, view: View, of: View) -> bool:
 
 def _zeroes_what_is_shut(factor: Choice | None, masks: list[_Mask]) -> bool:
     """By the last mask, which is added."""
-    return bool(factor and masks and masks[-1].term and factor.where_it_is(1) == (masks[-1].conditions, 1, 0))
+    return bool(masks and masks[-1].term and factor == (masks[-1].conditions, 1, 0))
 
 
 def _replacing(scores: Scores, masks: list[_Mask], conditions: Conditions, fill: float) -> _Mask:
@@ -138,13 +138,17 @@ def read_scores(graph: Graph, weights: Weights, keys: Collection[int]) -> Scores
             continue  # It changes no weight.
         if node.name in ("add", "sub"):
             term = Term(other, scores.scale if node.name == "add" else -scores.scale)
-            if choice and (shut := choice.where_it_is(0)) and shut.outside * term.factor <= 0:
+            if (shut := choice_of(graph, other, 0)) and shut.outside * term.factor <= 0:
                 masks += [_Mask(shut.conditions, shut.outside * term.factor, term=term)] * bool(shut.conditions)
             else:
                 scores.biases.append(term)
         elif choice and not choice.conditions and 0 < abs(choice.inside) < math.inf:
             scores.scale *= choice.inside if node.name == "mul" else 1 / choice.inside
-        elif node.name == "mul" and not (scores.multipliers or scores.divisors) and _zeroes_what_is_shut(choice, masks):
+        elif (
+            node.name == "mul"
+            and not (scores.multipliers or scores.divisors)
+            and _zeroes_what_is_shut(choice_of(graph, other, 1), masks)
+        ):
             added = masks.pop()  # As in `scores * mask - 1e4 * (1 - mask)`.
             masks.append(_replacing(scores, masks, added.conditions, added.fill))
         elif not is_for_all_keys:

@@ -1,6 +1,7 @@
 """Kernels stored in the layouts that the native code reads. docs/kernel-layouts.md specifies the formats."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 from typing import Any, ClassVar, Self
@@ -25,6 +26,10 @@ class _StoredKernel:
 
     _LEAVES: ClassVar[tuple[str, ...]]
     shape: tuple[int, int]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _register_with_flax(cls)  # type: ignore[arg-type]
+        return super().__new__(cls)
 
     def _format(self) -> str:
         raise NotImplementedError
@@ -194,6 +199,11 @@ def _register(kind: type[_StoredKernel]) -> None:
         serialize_auxdata=lambda static: json.dumps(static).encode(),
         deserialize_auxdata=_static_from_json,
     )
+
+
+@functools.cache
+def _register_with_flax(kind: type[_StoredKernel]) -> None:
+    """Not at import: under the command, that happens in the middle of the script's own imports, perhaps of Flax."""
     if importlib.util.find_spec("flax"):
         from flax import serialization
 

@@ -178,6 +178,19 @@ class Graph:
         effects = {node for node in self.nodes if node.has_effects}
         return effects | self.ancestors([*self.outputs, *(value for node in effects for value in node.inputs)])
 
+    @functools.cached_property
+    def _holds_backward_pass(self) -> bool:
+        return any("transpose(" in str(node.source.name_stack) for node in self.nodes)
+
+    def is_differentiated(self, node: Node) -> bool:
+        """Whether it belongs to the forward or the backward pass of a gradient that was taken before the rewriting.
+
+        In a loop's body the name stack does not tell, but a weight's gradient is added up there by `add_any`.
+        """
+        if "jvp(" in str(node.source.name_stack):
+            return self._holds_backward_pass
+        return any(one.name == "add_any" for one in self.descendants(node.outputs[0], ("transpose", "add_any"), 2))
+
     def is_read(self, value: Value) -> bool:
         return bool(self.readers[value]) or value in self.returned
 

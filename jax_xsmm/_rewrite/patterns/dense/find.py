@@ -14,9 +14,10 @@ from jax_xsmm._rewrite.program.graph import Node, size_of
 from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 _LEAST_SIDE, _LEAST_LONG_SIDE = 8, 32
+_LARGE_SIDE = 256  # With so many rows and columns, the kernels gain on float32 only by what they fuse.
 
 
-def _check_pays(layer: Layer, compute: np.dtype) -> None:
+def _check_pays(site: Site, layer: Layer, compute: np.dtype) -> None:
     """XLA takes a thin product for element-wise work, and fuses it with its neighbours."""
     shape = layer.node.outputs[0].shape
     short, long = sorted(size_of(shape[label] for label in own) for own in (layer.rows, layer.columns))
@@ -30,6 +31,8 @@ def _check_pays(layer: Layer, compute: np.dtype) -> None:
     )
     if is_thin and compute == FLOAT32 and not (layer.following.has("bias") or layer.following.activation):
         raise Declined("it is too thin to gain, with no bias or activation to fuse")
+    if compute == FLOAT32 and short >= _LARGE_SIDE and site.graph.is_differentiated(layer.node):
+        raise Declined("it is large, and differentiated already, which leaves nothing to fuse")
 
 
 def _alone(site: Site, layer: Layer, compute: np.dtype, narrowed: bool) -> Replacement:
@@ -53,7 +56,7 @@ def find_dense(node: Node, site: Site) -> Replacement:
     types = types_of(node, site)
     first = choose_kernel(site, node)
     if not always_native.value:
-        _check_pays(first, types[0])
+        _check_pays(site, first, types[0])
     layers = siblings(site, first)
     for count in range(len(layers), 1, -1):
         if found := together(site, layers[:count], *types):

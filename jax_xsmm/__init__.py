@@ -24,6 +24,8 @@ from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 from jax_xsmm._ops.row_norm.native import group_norm, layer_norm, rms_norm
 from jax_xsmm._rewrite.entry.accelerate import accelerate
 from jax_xsmm._rewrite.entry.explain import explain
+from jax_xsmm._rewrite.entry.profile import profile
+from jax_xsmm._rewrite.entry.switch.enable import disable, enable
 
 __all__ = [
     "CompressedKernel",
@@ -39,7 +41,9 @@ __all__ = [
     "conv",
     "cpu_info",
     "dense",
+    "disable",
     "dot_product_attention",
+    "enable",
     "explain",
     "export_checks",
     "group_norm",
@@ -50,6 +54,7 @@ __all__ = [
     "max_pool",
     "merge_statistics",
     "pack",
+    "profile",
     "reference",
     "rms_norm",
     "rnn",

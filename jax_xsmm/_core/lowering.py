@@ -6,17 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_xsmm._core.native_call import Context
 from jax_xsmm._core.passes import PRIMITIVES, Pass, Tangent, tangent_p
 
+NATIVE = "jax_xsmm_native: "  # A name scope, followed by the pass's title, from which `profile` names a native call.
+_NO_LINE = type(source_info_util.current().traceback)()  # type: ignore[misc]
 
-# Jitted, so that layers of one shape are traced and lowered once.
+
+# Jitted, so that layers of one shape are traced and lowered once. So it must not keep the first one's source line.
 @partial(jax.jit, static_argnames=("step", "context"))
 def _run(*inputs: jax.Array, step: Any, context: Context | None) -> list[jax.Array]:
-    return step.by_rules(*inputs) if context is None else step.natively(*inputs, context=context)
+    with source_info_util.user_context(_NO_LINE):
+        if context is None:
+            return step.by_rules(*inputs)
+        with jax.named_scope(NATIVE + step.title):
+            return step.natively(*inputs, context=context)
 
 
 def _lower(ctx: Any, inputs: Any, function: Callable[..., list[jax.Array]]) -> Any:

@@ -29,7 +29,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     return [jax.export.DisabledSafetyCheck.custom_call(TARGET_PREFIX + name) for name in _extension.targets()]
 
 
-def _switch(variable: str, default: str) -> bool:
+def switch_variable(variable: str, default: str) -> bool:
     setting = os.environ.get(variable) or default
     if setting not in ("0", "1"):
         raise ValueError(f"{variable} must be 0 or 1, got {setting!r}")
@@ -37,11 +37,11 @@ def _switch(variable: str, default: str) -> bool:
 
 
 # Whether even the calls that are too small to pay run the kernels. It is part of the key of jit's caches.
-always_native = jax.make_user_context(default_value=_switch("JAX_XSMM_ALWAYS_NATIVE", "0"))
+always_native = jax.make_user_context(default_value=switch_variable("JAX_XSMM_ALWAYS_NATIVE", "0"))
 
 
 def _read_environment() -> None:
-    _extension.allow_huge_pages(_switch("JAX_XSMM_HUGE_PAGES", "1"))
+    _extension.allow_huge_pages(switch_variable("JAX_XSMM_HUGE_PAGES", "1"))
     if isa := os.environ.get("JAX_XSMM_ISA"):
         if isa not in _extension.known_isas():
             raise ValueError(f"JAX_XSMM_ISA must be one of {_extension.known_isas()}, got {isa!r}")

@@ -84,6 +84,19 @@ class Operation(abc.ABC):
         """About how many times faster the kernels are."""
         return 1
 
+    def multiply_adds(self, operands: Specs) -> float:
+        """Of the forward pass's products, as plain JAX would make them. Only `explain` asks this and the next two."""
+        return 0
+
+    def derivative_cost(self, moving: Names) -> float:
+        """The multiply-adds of a derivative in these operands, over those of the forward pass."""
+        factors = self.factors()
+        return 2 if factors is None or factors[0] in moving and len(moving) > 1 else 1
+
+    def features(self, operands: Specs) -> Names:
+        """Its variant, and what is fused into it."""
+        return ()
+
     @abc.abstractmethod
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
         """At least these outputs, in plain JAX and other operations. What is saved is what `forward` would save."""

@@ -42,6 +42,10 @@ class Pass(abc.ABC):
         return f"{self.operation}({', '.join(self.inputs)})"
 
     @property
+    def title(self) -> str:
+        return self.operation.name
+
+    @property
     @abc.abstractmethod
     def inputs(self) -> Names: ...
 
@@ -72,6 +76,9 @@ class Pass(abc.ABC):
         if any(jax.export.is_symbolic_dim(size) for array in inputs for size in array.shape):
             return math.inf
         return math.prod(self.group_shape(inputs)) * self.operation.work(self.members(inputs))
+
+    def multiply_adds(self, inputs: Sequence[Any]) -> float:
+        return math.prod(self.group_shape(inputs)) * self.operation.multiply_adds(self.members(inputs))
 
     def reason_to_leave(self, inputs: Sequence[Any], devices: int) -> str | None:
         """Why XLA does better than a foreign call. Only lowering may ask: `vmap` can still enlarge the call."""
@@ -154,9 +161,17 @@ class _Derivative(Pass):
     given: Names
     wanted: Names
 
+    @property
+    def title(self) -> str:
+        return f"{self.operation.name} {type(self).__name__.lower()}"
+
     @functools.cached_property
     def inputs(self) -> Names:
         return (*self.kept, *map(derivative, self.given))
+
+    def multiply_adds(self, inputs: Sequence[Any]) -> float:
+        moving = self.given if isinstance(self, Tangent) else self.wanted
+        return super().multiply_adds(inputs) * self.operation.derivative_cost(moving)
 
     def _apply(self, rule: Callable[[Arrays, Arrays, Names], Arrays], arrays: Arrays) -> Arrays:
         kept, given = (

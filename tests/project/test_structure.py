@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 # A file may use its own level and those below it. docs/architecture.md has the same order.
 PYTHON_LEVELS = [
-    {"__init__", "__main__", "_pickles", "linen", "nnx", "reference"},
+    {"__init__", "__main__", "_startup", "_pickles", "linen", "nnx", "reference"},
     {"_flax"},
     {"_rewrite"},
     {"_ops"},
@@ -80,7 +80,7 @@ def test_the_core_knows_no_operation(folder):
 def test_the_rewriters_imports_run_one_way():
     uses = {(user, name) for user, text in sources("jax_xsmm/_rewrite", ".py") for name in imported(text)}
     inner = {(user, name.split(".")[2]) for user, name in uses if name.startswith("jax_xsmm._rewrite.")}
-    assert_downwards(inner, [{"entry"}, {"patterns"}, {"program", "algebra"}])
+    assert_downwards(inner, [{"entry"}, {"report"}, {"patterns"}, {"program", "algebra"}])
     assert not {name for user, name in uses if user in ("program", "algebra") and name.startswith("jax_xsmm._ops")}
 
 

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from rewrite.checks import recurrent
 from support import normal
 
 import jax_xsmm as jx
 from jax_xsmm import linen as xnn
 from jax_xsmm import nnx as xnnx
+from jax_xsmm._rewrite.report.findings import findings_in
 
 pytestmark = pytest.mark.smoke
 
@@ -131,3 +133,94 @@ def test_a_missed_norm_has_one_entry(function, reason, outside):
 def test_other_roots_have_none():
     assert listed(jx.accelerate(lambda x: x / jnp.sqrt(x * x + 1)), X) == []
     assert listed(jx.accelerate(jnp.linalg.norm), X) == []
+
+
+def _rows(explanation):
+    return [" ".join(line.split()) for line in explanation.summary.splitlines()]
+
+
+def test_the_summary_groups_layers_and_gives_their_shares():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(30):
+                x = nn.relu(x + nn.Dense(6)(x))
+            x = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-5)
+            return nn.Dense(60, dtype=jnp.float16, name="head")(x)
+
+    explanation = jx.explain(jx.accelerate(Model().apply), jax.eval_shape(Model().init, jax.random.key(0), X), X)
+    assert _rows(explanation)[:5] == [
+        "75% of 5.8e+03 multiply-adds run on the kernels.",
+        "On the kernels:",
+        "75% 30 x dense (bias, residual, relu) [Model/Dense_0 ... Model/Dense_29]",
+        "Left to XLA:",
+        "25% 1 x dot_general: the kernels have no float16 [Model/head]",
+    ]
+    assert _rows(explanation)[5] == "Near misses:" and "1 x norm: " in _rows(explanation)[6]
+    assert str(explanation).startswith(explanation.summary) and len(explanation) == 32
+    assert "Model/Dense_17 at " in explanation[17].reason
+
+
+def _counted(function, *args):
+    return sum(one.multiply_adds for one in findings_in(jax.make_jaxpr(function)(*args), {}))
+
+
+HEADS, IMAGES = normal(2, 2, 9, 3, 8), normal(3, 2, 6, 8, 8)
+COUNTED = {
+    "dense": (lambda x, kernel: jnp.tanh(x @ kernel), X, KERNEL),
+    "shared input": (lambda x, kernel: (x @ kernel) * jnp.tanh(x @ (2 * kernel)), X, KERNEL),
+    "ensemble": (jax.vmap(lambda x, kernel: x @ kernel, (None, 0)), X, jnp.stack([KERNEL] * 3)),
+    "loop": (lambda x, kernel: jax.lax.scan(lambda h, _: (jnp.sin(h @ kernel), None), x, length=7)[0], X, KERNEL),
+    "cell": (lambda xs, kernel: recurrent(kernel, xs), jnp.stack([X] * 5), KERNEL),
+    "convolution": (lambda x, kernel: jax.lax.conv(x, kernel, (1, 1), "SAME"), IMAGES, normal(4, 5, 6, 3, 3)),
+    "attention": (lambda query, key: jax.nn.dot_product_attention(query, key, key), HEADS, HEADS[:, :7]),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+@pytest.mark.parametrize("derivative", [False, True])
+def test_an_operation_counts_the_multiply_adds_of_the_products_that_it_replaces(name, derivative):
+    function, *args = COUNTED[name]
+    outside = (lambda f: jax.grad(lambda *args: f(*args).sum(), (0, 1))) if derivative else lambda f: f
+    assert any(entry.native for entry in jx.explain(jx.accelerate(function), *args))
+    assert _counted(outside(jx.accelerate(function)), *args) == _counted(outside(function), *args) > 0
+
+
+def test_multiply_adds():
+    assert _counted(*COUNTED["loop"]) == 7 * 4 * 6 * 6
+    assert _counted(*COUNTED["convolution"]) == 2 * 8 * 8 * 5 * 6 * 9
+    assert _counted(jx.dense, X.astype(jnp.float16), KERNEL.astype(jnp.float16)) == 4 * 6 * 6
+
+
+def test_layers_with_no_scope_are_named_by_their_weights():
+    model = nnx.Sequential(*(nnx.Linear(6, 6, rngs=nnx.Rngs(0)) for _ in range(2)))
+    first, second = jx.explain(jx.accelerate(lambda model, x: jax.checkpoint(type(model).__call__)(model, x)), model, X)
+    assert "layers/0/kernel at" in first.reason and "layers/1/kernel at" in second.reason
+
+
+def test_a_backward_pass_inside_accelerate_is_pointed_out():
+    def loss(kernel):
+        return recurrent(kernel, jnp.stack([X] * 5)).sum()
+
+    late = jx.explain(jx.accelerate(jax.grad(loss)), KERNEL)
+    assert [entry.name for entry in late].count("backward pass") == 1 and "round the loss" in " ".join(_rows(late))
+    for early in jax.grad(jx.accelerate(loss)), jx.accelerate(jax.grad(jx.accelerate(loss))), jax.grad(loss):
+        assert "backward pass" not in str(jx.explain(early, KERNEL))
+
+
+@pytest.mark.usefixtures("by_size")
+def test_large_products_of_a_backward_pass_stay_with_xla():
+    def native(function, side, **options):
+        x = jax.ShapeDtypeStruct((side, side), jnp.float32)
+        return [one.native for one in jx.explain(jx.accelerate(function, **options), x) if one.arrays]
+
+    def loss(x):
+        return jnp.sin(x @ x).sum()
+
+    assert native(jax.grad(loss), 256) == [False] * 3
+    assert native(jax.grad(loss), 128) == native(jax.grad(loss), 256, dtype=jnp.bfloat16) == [True] * 3
+    assert all(native(lambda x: jax.jvp(loss, [x], [x]), 256))
+    steps = jax.grad(
+        lambda kernel: jax.lax.scan(lambda h, _: (jnp.sin(h @ kernel), None), kernel[:32], length=2)[0].sum()
+    )
+    assert sorted(native(steps, 256)) == [False] * 3 + [True] * 2  # Two loops, and the kernel's gradient.

@@ -57,6 +57,14 @@ class Attention(Operation):
         (*rows, depth), (_, keys, _, width) = operands["query"].shape, operands["value"].shape
         return math.prod(rows) * keys * (depth + width + _WORK_PER_SCORE)
 
+    def multiply_adds(self, operands: Specs) -> float:
+        (*rows, depth), (_, keys, _, width) = operands["query"].shape, operands["value"].shape
+        return math.prod(rows) * keys * (depth + width)
+
+    def features(self, operands: Specs) -> Names:
+        words = {"bias": "bias", "bounds": "mask by position", "mask": "mask", "keep": "dropout"}
+        return tuple(word for name, word in words.items() if name in operands)
+
     def speedup(self, operands: Specs) -> float:
         return 2
 

@@ -124,6 +124,9 @@ class BatchNorm(Operation):
     def speedup(self, operands: Specs) -> float:
         return 8
 
+    def features(self, operands: Specs) -> Names:
+        return tuple(filter(None, ["residual" * self.has_residual, self.activation]))
+
     def joins_rows(self, groups: int, changing: set[str]) -> bool:
         return not self.measures
 

@@ -1,6 +1,7 @@
 """The product and its epilogue as an operation: one native call."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -54,6 +55,12 @@ class Brgemm(Operation):
     def work(self, operands: Specs) -> float:
         (batch, rows, depth), columns = operands["a"].shape, operands["b"].shape[2]
         return product_work(rows, batch * depth, columns)
+
+    def multiply_adds(self, operands: Specs) -> float:
+        return math.prod(operands["a"].shape) * operands["b"].shape[2]
+
+    def features(self, operands: Specs) -> Names:
+        return tuple(filter(None, self.post_ops))
 
     def speedup(self, operands: Specs) -> float:
         return 4 if operands["a"].dtype.itemsize == 1 else 1

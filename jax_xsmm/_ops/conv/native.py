@@ -31,10 +31,21 @@ class _Sliding(Operation):
     def _batch(self, operands: Specs | Arrays) -> int:
         return operands["x" if "x" in operands else "y"].shape[0]
 
-    def work(self, operands: Specs) -> float:
+    def _over_outputs(self, operands: Specs, extra_taps: int) -> float:
         filter, volume = self.filter, self.filter.geometry.volume
-        taps = volume("window") * filter.inputs / filter.groups / volume("input_dilation")
-        return self._batch(operands) * volume("outputs") * (taps + 4) * filter.outputs
+        taps = volume("window") * (filter.inputs // filter.groups) / volume("input_dilation")
+        return self._batch(operands) * volume("outputs") * (taps + extra_taps) * filter.outputs
+
+    def work(self, operands: Specs) -> float:
+        return self._over_outputs(operands, 4)
+
+    def multiply_adds(self, operands: Specs) -> float:
+        return self._over_outputs(operands, 0)
+
+    def features(self, operands: Specs) -> Names:
+        filter = self.filter
+        kind = "" if filter.groups == 1 else " depthwise" if filter.groups == filter.inputs else " grouped"
+        return "x".join(map(str, filter.geometry.each("window"))) + kind, *super().features(operands)
 
     def _slide(self, call: NativeCall, which: str, operands: Arrays, results: Specs, **codes: int) -> Arrays:
         filter = self.filter

@@ -48,6 +48,9 @@ class Dense(FusedLayer):
     def work(self, operands: Specs) -> float:
         return product.product_work(operands["x"].shape[0], *self.kernel.shape)
 
+    def multiply_adds(self, operands: Specs) -> float:
+        return operands["x"].shape[0] * math.prod(self.kernel.shape)
+
     def has_large_kernel(self, operands: Specs) -> bool:
         return "kernel" in operands and product.is_kernel_large(operands["x"].shape[0], *self.kernel.shape)
 

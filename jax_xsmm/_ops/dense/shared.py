@@ -76,6 +76,12 @@ class SharedInput(Operation):
     def work(self, operands: Specs) -> float:
         return sum(layer.work(operands) for layer in self.layers)
 
+    def multiply_adds(self, operands: Specs) -> float:
+        return sum(layer.multiply_adds(operands) for layer in self.layers)
+
+    def features(self, operands: Specs) -> Names:
+        return f"{len(self.layers)} on one input", *dict.fromkeys(step for one in self.layers for step in one.epilogue)
+
     def has_large_kernel(self, operands: Specs) -> bool:
         return any(layer.has_large_kernel(_of_layer(operands, index)) for index, layer in enumerate(self.layers))
 

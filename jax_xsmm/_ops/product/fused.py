@@ -53,6 +53,9 @@ class FusedLayer(Operation):
         shape = self._y_shape(operands["x"].shape[0])
         return {"y": Spec(shape, self.out_dtype), "product": Spec(shape, FLOAT32), "kept": Spec(shape, FLOAT32)}
 
+    def features(self, operands: Specs) -> Names:
+        return self.epilogue
+
     def factors(self) -> tuple[str, str]:
         return "x", "kernel"
 

@@ -44,6 +44,9 @@ class Product(Bilinear):
         sizes = self._sizes(operands)
         return product_work(sizes["n"], sizes["c"], sizes["k"])
 
+    def multiply_adds(self, operands: Specs) -> float:
+        return math.prod(self._sizes(operands).values())
+
     def has_large_kernel(self, operands: Specs) -> bool:
         sizes = self._sizes(operands)
         return is_kernel_large(sizes["n"], sizes["c"], sizes["k"])

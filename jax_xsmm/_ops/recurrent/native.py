@@ -65,6 +65,16 @@ class Recurrent(Operation):
     def work(self, operands: Specs) -> float:
         return sum(product.product_work(math.prod(operands["x"].shape[:2]), *kernel.shape) for kernel in self.kernels)
 
+    def multiply_adds(self, operands: Specs) -> float:
+        return math.prod(operands["x"].shape[:2]) * sum(math.prod(kernel.shape) for kernel in self.kernels)
+
+    def derivative_cost(self, moving: Names) -> float:
+        """The state moves with any operand."""
+        return 2
+
+    def features(self, operands: Specs) -> Names:
+        return tuple(name for name in ("peepholes", "attention", "lengths", "resets", "mask") if name in operands)
+
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name
 

@@ -44,6 +44,9 @@ class RowNorm(Operation):
     def speedup(self, operands: Specs) -> float:
         return 4
 
+    def features(self, operands: Specs) -> Names:
+        return tuple(filter(None, ["residual" * self.has_residual, self.norm.activation]))
+
     def saves(self, moving: Names) -> Names:
         return ("statistics",)
 

@@ -14,11 +14,11 @@ from jax_xsmm._rewrite.entry.arguments import traced
 from jax_xsmm._rewrite.entry.nnx_models import call_with_models
 from jax_xsmm._rewrite.patterns import PATTERNS
 from jax_xsmm._rewrite.program.graph import Graph
-from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Rewriter
+from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Patterns, Rewriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_JITTED = type(jax.jit(abs))
+JITTED = type(jax.jit(abs))
 
 
 def _is_eager() -> bool:
@@ -26,15 +26,30 @@ def _is_eager() -> bool:
     return not isinstance(checkpoint_name(np.int32(0), ACCELERATED), jax.core.Tracer)
 
 
+def narrow_type(dtype: DTypeLike | None) -> np.dtype | None:
+    """The type that float32 products are to be computed in, unless that is their own."""
+    narrow = None if dtype is None else arguments.any_type("dtype", dtype)
+    if narrow is not None and narrow not in arguments.NATIVE_FLOATS:
+        raise TypeError(f"dtype must be bfloat16, float32 or None; got {narrow}")
+    return None if narrow == arguments.FLOAT32 else narrow
+
+
+def rewritten_outputs(
+    jaxpr: Any, arrays: Sequence[Any], dtype: np.dtype | None, eager: bool, patterns: Patterns = PATTERNS
+) -> list[Any]:
+    rewriter = Rewriter(patterns, dtype, jax.default_backend() == "cpu", eager)
+    with jax.named_scope(ACCELERATED):
+        return rewriter.run(Graph.as_written(jaxpr) if eager else Graph.of(jaxpr), arrays)
+
+
+def as_arrays(outputs: Sequence[Any]) -> list[Any]:
+    """Literals and NumPy's arrays come back as JAX's, as from `jit`."""
+    return [one if isinstance(one, jax.Array | jax.core.Tracer) else jax.device_put(one) for one in outputs]
+
+
 def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argument: Any) -> Any:
     jaxpr, arrays, with_outputs = traced(function, argument)
-    rewriter = Rewriter(PATTERNS, dtype, jax.default_backend() == "cpu", eager=_is_eager())
-    with jax.named_scope(ACCELERATED):
-        outputs = rewriter.run(Graph.as_written(jaxpr) if rewriter.eager else Graph.of(jaxpr), arrays)
-    # Literals and NumPy's arrays come back as JAX's, as from `jit`.
-    return with_outputs(
-        [one if isinstance(one, jax.Array | jax.core.Tracer) else jax.device_put(one) for one in outputs]
-    )
+    return with_outputs(as_arrays(rewritten_outputs(jaxpr, arrays, dtype, _is_eager())))
 
 
 def run_rewritten(function: Callable[[], Any], dtype: np.dtype | None = None) -> Any:
@@ -122,13 +137,10 @@ def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a callable model, got {type(fn).__name__}")
-    narrow = None if dtype is None else arguments.any_type("dtype", dtype)
-    if narrow is not None and narrow not in arguments.NATIVE_FLOATS:
-        raise TypeError(f"dtype must be bfloat16, float32 or None; got {narrow}")
-    narrow = None if narrow == arguments.FLOAT32 else narrow
+    narrow = narrow_type(dtype)
 
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         return call_with_models(functools.partial(_call_rewritten, narrow), fn, args, kwargs)
 
-    function = _jitted_again(fn, narrow) if isinstance(fn, _JITTED) else accelerated
+    function = _jitted_again(fn, narrow) if isinstance(fn, JITTED) else accelerated
     return functools.update_wrapper(function, fn, updated=())  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jax_xsmm._rewrite.entry.arguments import Through
+from jax_xsmm._rewrite.entry.arguments import Through, is_tracer
 
 _TAG = "jax_xsmm"
 
@@ -30,6 +30,13 @@ def _is_node(value: Any) -> bool:
 
 def _nodes_in(tree: Any) -> list[Any]:
     return list(filter(_is_node, jax.tree.leaves(tree, _is_node)))
+
+
+def in_this_trace(argument: Any) -> Any:
+    """An argument that a transformation has just rebuilt, with its models rebuilt once more."""
+    if "flax.nnx" in sys.modules and any(map(is_tracer, jax.tree.leaves(_nodes_in(argument)))):
+        return jax.tree.map(lambda leaf: leaf, argument)
+    return argument
 
 
 def _without(nodes: Sequence[Any], tree: Any) -> Any:

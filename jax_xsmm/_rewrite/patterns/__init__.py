@@ -28,3 +28,6 @@ _TABLE = [
 ]
 
 PATTERNS = {name: [one for one in _TABLE if name in one.primitives] for row in _TABLE for name in row.primitives}
+
+# A whole program's own derivatives are taken already, so a custom derivative that remains there stands for its value.
+PATTERNS_OF_PROGRAMS = PATTERNS | dict.fromkeys(calls.WITH_RULES, [Pattern(calls.open_call, (), is_call=True)])

@@ -1,4 +1,4 @@
-"""Primitives that call jaxprs: the same primitive, with those rewritten. Custom derivatives are never opened."""
+"""Primitives that call jaxprs: the same primitive, with those rewritten. A derivative's rule is never rewritten."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from jax_xsmm._rewrite.program.graph import Graph, Node, bind
 from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 PRIMITIVES = "jit", "cond", "checkpoint", "remat2", "RematTraced", "scan", "Scan3", "while"
+WITH_RULES = "custom_jvp_call", "custom_vjp_call"
 _BODIES = "jaxpr", "call_jaxpr", "body_jaxpr", "cond_jaxpr", "branches"
 
 

@@ -19,6 +19,8 @@ from jax_xsmm._rewrite.program.layouts import Environment
 from jax_xsmm._rewrite.program.offers import Declined, Pattern, Replacement, Site
 from jax_xsmm._rewrite.program.schedule import Step, schedule
 
+Patterns = Mapping[str, Sequence[Pattern]]  # For each primitive, in the order that they are tried.
+
 # Name scopes, from which `explain` reads what happened.
 ACCELERATED = "jax_xsmm_accelerated"  # That of a rewritten program.
 LEFT = "jax_xsmm_left: "  # Followed by the reason why a node was left.
@@ -37,7 +39,7 @@ def _note_of(declined: Declined) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
-    patterns: Mapping[str, Sequence[Pattern]]  # For each primitive, in the order that they are tried.
+    patterns: Patterns
     dtype: np.dtype | None  # That float32 products are to be computed in.
     native: bool  # Whether the program will run on a CPU.
     eager: bool = False  # Whether it runs operation by operation. A new function would then be compiled at each call.
@@ -52,7 +54,8 @@ class Rewriter:
 
     def kept(self, original: Any, key: Hashable, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """The jaxpr of `function(rewriter, *arrays)`, traced once for as long as JAX keeps the original jaxpr."""
-        forms, key = _KEPT.setdefault(original, {}), (key, self.dtype, self.native, always_native.value)
+        forms = _KEPT.setdefault(original, {})
+        key = key, tuple(self.patterns), self.dtype, self.native, always_native.value
         if key not in forms:
             staging = dataclasses.replace(self, eager=False, _shared={}) if self.eager else self
             forms[key] = jax.make_jaxpr(lambda *arrays: function(staging, *arrays))(*inputs)

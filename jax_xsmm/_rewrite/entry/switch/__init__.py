@@ -1,0 +1,1 @@
+"""`enable`: every program of the process is accelerated, with no edit to it."""

@@ -1,0 +1,1 @@
+"""What `explain` and `profile` tell, from a traced program and from a compiled one."""

@@ -7,7 +7,7 @@ TORCH_PYTHON ?= $(BIN)/python
 INSTALL ?= $(BIN)/pip install --no-compile
 EXTRAS ?= test,lint
 # What `make bench` runs, and a regular expression for the names of its cases.
-WORK ?= programs layers hard_uses properties
+WORK ?= programs scripts layers hard_uses properties
 ONLY ?=
 # Kept between builds, and shared by environments, so that the kernels are compiled once.
 BUILD := build/extension

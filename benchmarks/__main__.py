@@ -14,7 +14,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.race import OURS, Bench, Job, Row
 from benchmarks.worker import ContenderError
 
-WORKS = "programs", "layers", "hard_uses", "properties"
+WORKS = "programs", "scripts", "layers", "hard_uses", "properties"
 
 
 def main() -> int:
@@ -28,6 +28,7 @@ def main() -> int:
     parser.add_argument(
         "--sweep", type=_positive, metavar="N", help="for layers and hard uses, N random shapes instead"
     )
+    parser.add_argument("--profile", action="store_true", help="also print where each program's time goes")
     parser.add_argument("--torch-python", type=_interpreter, default=sys.executable, help="the one that has PyTorch")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     options = parser.parse_args()
@@ -43,7 +44,7 @@ def main() -> int:
         print("\n".join(jobs))
         return 0
     options.output.mkdir(parents=True, exist_ok=True)
-    with Bench(options.rounds, options.torch_python) as bench:
+    with Bench(options.rounds, options.torch_python, options.profile) as bench:
         return _run(jobs, bench, options.output)
 
 

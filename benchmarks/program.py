@@ -30,6 +30,7 @@ class Program:
     run: Callable[[], Any]  # Returns only when the work is done.
     to_arrays: Callable[[Any], Arrays]  # Puts `run`'s result in the layout that all contenders share; never timed.
     planned_bytes: int | None = None
+    profile: Callable[[], str] | None = None
 
     def answer(self) -> Arrays:
         return self.to_arrays(self.run())

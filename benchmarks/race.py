@@ -36,9 +36,9 @@ class Row:
 class Bench(contextlib.ExitStack):
     """One run. It keeps a process for each contender until it ends."""
 
-    def __init__(self, rounds: int, torch_python: str) -> None:
+    def __init__(self, rounds: int, torch_python: str, profiles: bool) -> None:
         super().__init__()
-        self._rounds, self._torch_python = rounds, torch_python
+        self.rounds, self._torch_python, self.profiles = rounds, torch_python, profiles
         self._workers: dict[tuple[str, str], Worker] = {}
         self.versions: dict[str, str] = {}
 
@@ -52,7 +52,7 @@ class Bench(contextlib.ExitStack):
 
     def milliseconds(self, timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
         """The best of each one's rounds, taken in turns."""
-        turns = [{name: timer() for name, timer in timers.items()} for _ in range(self._rounds)]
+        turns = [{name: timer() for name, timer in timers.items()} for _ in range(self.rounds)]
         return {name: 1e3 * min(turn[name] for turn in turns) for name in timers}
 
     def race(self, workers: Mapping[str, Worker], *request: Any) -> dict[str, float]:

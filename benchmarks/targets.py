@@ -7,6 +7,8 @@ TARGETS = {
     "mlp, bfloat16": 1.6,
     "cnn, float32": 1.5,
     "transformer, float32": 1.35,
+    "scripts, against accelerate by hand": 1.0,
+    "scripts' first steps": 1 / 1.3,
     # Layers.
     "attention, step": 1.6,
     "dense, step": 1.5,

@@ -47,4 +47,4 @@ def prepare(name: str, form: str) -> Program:
         # After the first step, Adam's mean is a tenth of the gradients.
         return {"loss": to_host(loss), "gradients": as_one_vector(carried[1][0].mu)}
 
-    return Program(train, to_arrays, planned_bytes(compiled))
+    return Program(train, to_arrays, planned_bytes(compiled), lambda: str(jx.profile(compiled, *carried, batch)))

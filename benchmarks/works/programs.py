@@ -29,3 +29,5 @@ def _race(kind: str, program: str, dtype: str, bench: Bench) -> Iterator[Row]:
         check(TORCH, actual, {"loss": expected["loss"]}, tolerance)
         workers[TORCH] = twin
     yield Row(f"{kind}, {dtype}", bench.race(workers))
+    if bench.profiles:
+        print(f"\n{workers[OURS].ask('profile')}\n", flush=True)

@@ -42,7 +42,8 @@ def test_the_reference_has_every_public_name():
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_page_runs(page, tmp_path, monkeypatch):
+def test_page_runs(page, tmp_path, monkeypatch, request):
+    request.addfinalizer(jx.disable)
     monkeypatch.chdir(tmp_path)  # Snippets may write checkpoints.
     module = types.ModuleType("snippets")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # Dataclasses look their module up by name.

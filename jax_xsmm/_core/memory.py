@@ -7,9 +7,6 @@ import platform
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX, _ARENA_MAX = -1, -2, -4, -8
 _HEAP_BYTES = 64 << 20  # Of a thread's arena, whose empty heaps are unmapped unless this much padding is asked for.
 
-# For a process that is yet to start. With one arena, it needs no padding.
-KEEPING_VARIABLES = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 62)}
-
 
 def _arenas(libc: ctypes.CDLL) -> int:
     """How many the threads have made so far."""

@@ -5,6 +5,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from rewrite.checks import KERNEL, XS, X, layer, noise, recurrent
@@ -96,3 +97,16 @@ def test_bad_arguments():
 def test_how_time_is_shared():
     spans = [Span("a", 0, 10, 10), Span("b", 6, 20, 25), Span("c", 30, 32, 90), Span("a", 40, 41, 44)]
     assert shares(spans) == {"a": 6 + 2 + 1 + 3, "b": 2 + 10 + 5, "c": 2 + 8}
+
+
+def test_a_model_with_shared_layers():
+    shared = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(shared, shared)
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(jx.accelerate(lambda model: model(X).var()))(model))
+
+    assert "dense backward" in str(jx.profile(step, model, optimizer)) and len(jx.explain(step, model, optimizer)) == 4
+    assert optimizer.step[...] == 0

@@ -320,6 +320,47 @@ def a_jaxpr_that_the_program_reads():
     return step(KERNEL)
 
 
+@into(ON_KERNELS)
+def rules_that_read_pythons_state():
+    mode = {}
+
+    @jax.custom_vjp
+    def scaled(x):
+        return x * mode["scale"]
+
+    scaled.defvjp(lambda x: (scaled(x), jnp.float32(mode["scale"])), lambda scale, dy: (dy * scale,))
+
+    def changing(kernel):
+        for scale in 0.5, 2.0:
+            mode["scale"], late = scale, jax.custom_jvp(lambda x: x * scale)  # noqa: B023
+            late.defjvps(lambda dx, y, x: dx * scale**2)  # noqa: B023
+            kernel = jax.vmap(scaled)(late(kernel)) + jax.custom_gradient(lambda x: (x * scale, jnp.sin))(kernel)  # noqa: B023
+        mode["scale"] = 7.0
+        return loss(kernel / 9)
+
+    return jax.jit(jax.value_and_grad(changing))(KERNEL)
+
+
+@into(ON_KERNELS)
+def a_rule_that_raises_but_is_not_needed():
+    guarded = jax.custom_jvp(lambda x: x)
+    guarded.defjvp(lambda *_: 1 / 0)
+    return jax.jit(lambda kernel, xs: jax.grad(lambda kernel: loss(kernel, guarded(xs)))(kernel))(KERNEL, XS)
+
+
+@into(ON_KERNELS)
+def functions_that_only_compare_equal():
+    @dataclasses.dataclass(frozen=True)
+    class Scaled:
+        scale: float = dataclasses.field(compare=False)
+
+        def __call__(self, x):
+            return layer(KERNEL, x * self.scale)
+
+    first, second = jax.jit(Scaled(1.0)), jax.jit(Scaled(2.0))
+    return first(X), second(X[:3])
+
+
 @into(AS_STOCK)
 def eager_control_flow():
     log = []
@@ -391,6 +432,34 @@ def a_logged_metric():
         return jax.grad(logging)(kernel), metrics
 
     return step(KERNEL, XS), step(KERNEL, XS[:4])
+
+
+@into(LEFT_WITH_A_WARNING)
+def arguments_that_are_changed_in_place():
+    @jax.jit
+    def step(state, batches, log):
+        def counting(kernel):
+            state["count"] += 1
+            return loss(kernel, batches.pop())
+
+        log["calls"] = log.get("calls", 0) + 1
+        return jax.grad(counting)(state["kernel"]), state, log
+
+    return step({"kernel": KERNEL, "count": 0}, [XS, 2 * XS], {})
+
+
+@into(LEFT_WITH_A_WARNING)
+def a_custom_function_that_draws_keys():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            def noisy(module, x):
+                return x * jax.random.normal(module.make_rng("noise"), x.shape)
+
+            custom = nn.custom_vjp(noisy, lambda module, x: nn.vjp(noisy, module, x), lambda pull, dy: pull(dy))
+            return layer(KERNEL, noisy(self, custom(self, x))).sum()
+
+    return jax.jit(jax.value_and_grad(lambda x, key: Noisy().apply({}, x, rngs={"noise": key})))(X, jax.random.key(0))
 
 
 @into(LEFT_WITH_A_WARNING)

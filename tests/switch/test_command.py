@@ -56,6 +56,7 @@ def test_the_script_sees_no_difference(options, script, python, tmp_path):
         import sys
         print(sys.argv, sys.path, sys.flags, __name__, __file__, __package__, sorted(globals()), customised)
         print("jax" in sys.modules, sys.modules["__main__"].sys is sys, sys.warnoptions)
+        print(sorted(set(__import__("os").environ) - {"JAX_XSMM_COMMAND"}))
         def fail(): raise KeyError("its own")
         fail()
     """
@@ -94,7 +95,9 @@ def test_the_options_with_a_script_that_imports_us_first(python):
     ours = process.stdout.split()
     assert stock[1] == "False" and (ours[1], ours[4]) == ("True", "1")
     assert 1e-6 < abs(float(ours[0]) - float(stock[0])) < 2e-2
-    assert process.stderr.count("jax_xsmm explains <lambda>") == 1 and "dense (bias, tanh)  [kernel]" in process.stderr
+    assert (
+        process.stderr.count("jax_xsmm explains <lambda> (") == 1 and "dense (bias, tanh)  [kernel]" in process.stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from rewrite.checks import KERNEL, XS, X, compilations, layer
 from support import assert_close, targets
-from switch.odd_programs import descend, loss
+from switch.odd_programs import LEFT_WITH_A_WARNING, descend, loss
 
 import jax_xsmm as jx
 from jax_xsmm._rewrite.entry.switch import internals, programs
@@ -163,6 +163,7 @@ def test_another_platform_sees_stock_jax(monkeypatch):
         ("find_top_trace", lambda _: object()),
         ("find_top_trace", lambda _: type("BatchTrace", (), {})()),
         ("has_escaped", lambda _: False),
+        ("trace_rule", lambda _: None),
         ("_EXPORT_FILE", "moved.py"),
     ],
 )
@@ -186,3 +187,15 @@ def test_a_gradient_that_was_made_earlier_is_explained():
     gradient = jax.grad(loss)
     jx.enable()
     assert "backward pass" in [entry.name for entry in jx.explain(gradient, KERNEL)]
+
+
+def test_programs_of_one_name_each_get_their_warning(warned):
+    jx.enable()
+    LEFT_WITH_A_WARNING["a_logged_metric"](), LEFT_WITH_A_WARNING["arguments_that_are_changed_in_place"]()
+    assert [message.split()[2] for message in warned()] == ["step"] * 2
+
+
+def test_it_can_be_enabled_while_leaks_are_checked(kernels):
+    with jax.checking_leaks():
+        jx.enable()
+        jax.block_until_ready(jax.jit(lambda kernel: descend(kernel))(KERNEL))

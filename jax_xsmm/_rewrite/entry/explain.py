@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_xsmm._rewrite.entry.accelerate import JITTED
+from jax_xsmm._rewrite.entry.nnx_models import as_pytree
 from jax_xsmm._rewrite.entry.switch import programs
 from jax_xsmm._rewrite.report.findings import Finding, Verdict, findings_in
 from jax_xsmm._rewrite.report.places import paths_in
@@ -46,7 +47,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     listed too. Under `accelerate` or after `enable`, so are the loops and pools that were left, and what is nearly a
     layer, each with its reason and source line. Arrays may be `jax.ShapeDtypeStruct`s.
     """
-    leaves, tree = jax.tree.flatten((fn, args, kwargs))
+    call_tree, restored = as_pytree((fn, args, kwargs))
+    leaves, tree = jax.tree.flatten(call_tree)
     arrays = {
         i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
     }
@@ -54,7 +56,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     def traced(arrays: dict[int, Any]) -> None:
         def rebuilt() -> Any:
-            return jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return restored(jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         def call() -> list[Any]:
             fn, args, kwargs = rebuilt()
@@ -65,7 +67,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         if programs.enabled is None or type(fn) is JITTED:  # Such a function was jitted before `enable`.
             call()
         else:
-            programs.run_program(programs.name_of(fn), programs.enabled, call, call)
+            programs.run_program(programs.title_of(fn), programs.enabled, call, call)
 
     jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
     findings = findings_in(jaxpr, dict(zip(jaxpr.invars, paths)))

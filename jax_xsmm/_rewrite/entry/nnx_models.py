@@ -6,7 +6,7 @@ What it does to them is then done to the originals. What it only reads is not wr
 import dataclasses
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,22 @@ def _all_nodes(models: Sequence[Any]) -> list[Any]:
     from flax import nnx
 
     return [node for _, node in nnx.iter_graph(models, graph=True) if _is_node(node)]
+
+
+def as_pytree(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """With a function that rebuilds it. As pytrees themselves, models would lose what they share."""
+    models = _nodes_in(tree)
+    if not models or _has_hijax(_all_nodes(models)):
+        return tree, lambda own: own
+    from flax import nnx
+
+    graph, state = nnx.split(models, graph=True)
+    return (_without(models, tree), state), lambda own: _with(nnx.merge(graph, own[1]), own[0])
+
+
+def _has_hijax(nodes: Sequence[Any]) -> bool:
+    """JAX itself follows what happens to such a variable, and takes its model for a pytree."""
+    return any(getattr(node, "hijax", False) is True for node in nodes)
 
 
 class _Snapshot:
@@ -116,8 +132,7 @@ def call_with_models(through: Through, fn: Any, args: Sequence[Any], kwargs: Any
         fn, args = fn.__func__, (fn.__self__, *args)
     call = fn, args, kwargs
     nodes = _all_nodes(models := _nodes_in(call)) if "flax.nnx" in sys.modules else None
-    # JAX itself follows what happens to a hijax variable, and takes its model for a pytree.
-    if nodes is None or any(getattr(node, "hijax", False) is True for node in nodes):
+    if nodes is None or _has_hijax(nodes):
         return through(lambda call: call[0](*call[1], **call[2]), call)
     from flax import nnx
 

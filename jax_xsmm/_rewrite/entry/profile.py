@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_xsmm._rewrite.entry.nnx_models import as_pytree
 from jax_xsmm._rewrite.report.compiled import ProgramKey, Work, works_of
 from jax_xsmm._rewrite.report.timeline import Span, shares
 
@@ -105,9 +106,11 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs))):
         raise TypeError("profile runs the step, and so needs real arrays, outside any transformation")
 
+    arguments, restored = as_pytree((args, kwargs))
+
     def run() -> float:
-        copies = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, (args, kwargs))
-        own, named = jax.block_until_ready(copies)
+        copies = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, arguments)
+        own, named = restored(jax.block_until_ready(copies))
         start = time.perf_counter()
         with jax.profiler.TraceAnnotation(_RUN):
             results = step(*own, **named)

@@ -11,7 +11,15 @@ from jax.typing import DTypeLike
 
 from jax_xsmm._rewrite.entry.accelerate import narrow_type
 from jax_xsmm._rewrite.entry.switch import internals, programs
-from jax_xsmm._rewrite.entry.switch.stand_ins import Function, convolving, differentiating, inspecting, looping, staging
+from jax_xsmm._rewrite.entry.switch.stand_ins import (
+    Function,
+    calling_rules,
+    convolving,
+    differentiating,
+    inspecting,
+    looping,
+    staging,
+)
 
 _STAND_INS: dict[types.ModuleType, dict[str, Callable[[Function], Function]]] = {
     jax: {
@@ -31,6 +39,7 @@ _STAND_INS: dict[types.ModuleType, dict[str, Callable[[Function], Function]]] = 
 }
 
 _installed: list[tuple[Function, Function]] = []  # Each of JAX's functions, and its stand-in.
+_CALLS = {kind: kind.__call__ for kind in (jax.custom_jvp, jax.custom_vjp)}
 
 
 def _rename(pairs: Iterable[tuple[Any, Any]]) -> None:
@@ -61,6 +70,8 @@ def enable(*, dtype: DTypeLike | None = None) -> None:
                 stand_in.__module__ = module.__name__  # Where `pickle` finds it.
                 _installed.append((original, stand_in))
         _rename(_installed)
+        for kind, call in _CALLS.items():
+            kind.__call__ = calling_rules(call)  # type: ignore[method-assign]
     programs.enabled = settings
 
 
@@ -69,3 +80,5 @@ def disable() -> None:
     programs.enabled = None
     _rename((stand_in, original) for original, stand_in in _installed)
     _installed.clear()
+    for kind, call in _CALLS.items():
+        kind.__call__ = call  # type: ignore[method-assign]

@@ -6,7 +6,11 @@ derivative. Then the whole is rewritten. If any of that fails, its Python runs a
 """
 
 import contextlib
+import contextvars
+import inspect
 import logging
+import pickle
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +21,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jax_xsmm._core.machine import switch_variable
 from jax_xsmm._rewrite.entry.accelerate import as_arrays, rewritten_outputs
-from jax_xsmm._rewrite.entry.arguments import traced_closure
+from jax_xsmm._rewrite.entry.arguments import is_tracer, traced_closure
 from jax_xsmm._rewrite.entry.switch import internals
 from jax_xsmm._rewrite.entry.switch.internals import Fate
 from jax_xsmm._rewrite.patterns import PATTERNS_OF_PROGRAMS
@@ -30,10 +34,16 @@ class Settings(NamedTuple):
     dtype: np.dtype | None
 
 
+class _Stateful(Exception):
+    pass
+
+
 enabled: Settings | None = None
 
 # Those of the program that this thread is tracing. It is in the keys of JAX's caches, so no other trace is reused.
 _tracing = jax.make_user_context(default_value=None)
+
+_trace_of_loss: contextvars.ContextVar[object] = contextvars.ContextVar("trace_of_loss", default=None)
 
 _EXPLAINS = switch_variable("JAX_XSMM_EXPLAIN", "0")
 _log = logging.getLogger("jax_xsmm")  # Not `warnings`, which a program may turn into errors.
@@ -51,6 +61,12 @@ def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
+def title_of(function: Any) -> str:
+    """Its name, and where it is defined."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return name_of(function) + (f" ({code.co_filename}:{code.co_firstlineno})" if code else "")
+
+
 def outside_programs() -> contextlib.AbstractContextManager[None]:
     return _tracing(None)
 
@@ -61,8 +77,43 @@ def is_in_program() -> bool:
 
 def run_loss(call: Callable[[], Any]) -> Any:
     """The result of a function that the current program differentiates."""
-    jaxpr, with_outputs = traced_closure(call)
+
+    def noted() -> Any:
+        token = _trace_of_loss.set(internals.staging_trace())
+        try:
+            return call()
+        finally:
+            _trace_of_loss.reset(token)
+
+    jaxpr, with_outputs = traced_closure(noted)
     return with_outputs(as_arrays(rewritten_outputs(jaxpr, [], _tracing.value.dtype, eager=False)))
+
+
+def is_right_in_loss() -> bool:
+    """Whether stock JAX would differentiate an operation at once, where the switch first traces it."""
+    return (trace := _trace_of_loss.get()) is not None and trace is internals.staging_trace()
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or not (is_tracer(a) or is_tracer(b)) and pickle.dumps(a) == pickle.dumps(b)
+
+    texts = {re.sub("0x[0-9a-f]+", "", str(jaxpr)) for jaxpr in (first, second)}
+    return len(texts) == 1 and all(map(is_same, first.consts, second.consts))
+
+
+def run_custom_function(name: str, call: Callable[[], Any]) -> Any:
+    """Stock JAX runs the rule here, in the function's place. The rule must see Python's state as it is now.
+
+    We need both. That is the same only if the function changes nothing that it reads, as a counter of keys would.
+    """
+    jaxpr, with_outputs = traced_closure(call)
+    with contextlib.suppress(Exception):  # No error, unless it is differentiated. Then it raises again.
+        for equation in jaxpr.eqns:
+            internals.trace_rule(equation)
+    if not _are_alike(jaxpr, traced_closure(call)[0]):
+        raise _Stateful(f"{name} has a custom derivative, and computes something else each time that it is traced")
+    return with_outputs(as_arrays(jaxpr_as_fun(jaxpr)()))
 
 
 def _rewritten(call: Callable[[], Any], settings: Settings) -> tuple[Any, Callable[[Any], Any]]:
@@ -79,6 +130,8 @@ def _rewritten(call: Callable[[], Any], settings: Settings) -> tuple[Any, Callab
 def _reason(error: Exception) -> str:
     if isinstance(error, jax.errors.UnexpectedTracerError):
         return "a value leaves a differentiated function by a side effect"
+    if isinstance(error, _Stateful):
+        return str(error)
     return f"rewriting it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 

@@ -8,10 +8,11 @@ import types
 import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from jax_xsmm._rewrite.entry.arguments import is_tracer
 from jax_xsmm._rewrite.entry.nnx_models import in_this_trace
 from jax_xsmm._rewrite.entry.switch import internals, programs
 from jax_xsmm._rewrite.entry.switch.internals import RUNS_NOW, Fate, fate
@@ -63,24 +64,38 @@ def _replaced(args: Any, kwargs: Any, position: int, name: str, value: Any) -> t
     return args, kwargs | {name: value}
 
 
-class _Program:
-    """A function, as a program. JAX keys its caches by it, so each function has one, which refers to it weakly."""
+def _fresh(argument: Any) -> Any:
+    """New containers for one that JAX has just rebuilt, so that a second run finds it as the first did."""
+    tree: Any
+    leaves, tree = jax.tree.flatten(argument)
+    is_dynamic = all(map(is_tracer, leaves)) and (leaves or not isinstance(argument, Hashable))
+    return tree.unflatten(leaves) if is_dynamic else argument
 
-    _all: weakref.WeakKeyDictionary[Function, dict[Settings, "_Program"]] = weakref.WeakKeyDictionary()
+
+class _Program:
+    """A function, as a program. JAX keys its caches by it, so it lives as long as the function, and compares alike."""
+
+    _all: ClassVar[dict[int, dict[Settings, "_Program"]]] = {}
 
     def __init__(self, function: Function, settings: Settings) -> None:
-        self._reference, self._settings = weakref.ref(function), settings
+        self._reference, self._settings, self._hash = weakref.ref(function), settings, hash(function)
         self.__name__ = programs.name_of(function)
 
     @classmethod
-    def of(cls, function: Function, settings: Settings) -> tuple["_Program", Function] | None:
-        """With the function that it needs alive. That equals this one, but may be another object, as methods are."""
+    def of(cls, function: Function, settings: Settings) -> Function:
         try:
-            forms = cls._all.setdefault(function, {})
+            program = cls(function, settings)
         except TypeError:  # It has no hash or takes no weak reference, which JAX will say if it minds.
-            return None
-        first = next(iter(forms.values())).__wrapped__ if forms else function
-        return forms.setdefault(settings, cls(first, settings)), first
+            return function
+        if id(function) not in cls._all:
+            weakref.finalize(function, cls._all.pop, id(function), None)
+        return cls._all.setdefault(id(function), {}).setdefault(settings, program)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and (self._reference, self._settings) == (other._reference, other._settings)
 
     @property
     def __wrapped__(self) -> Any:
@@ -88,15 +103,15 @@ class _Program:
 
     @_unseen
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stock = functools.partial(self.__wrapped__, *args, **kwargs)
+        function = self.__wrapped__
+        stock = functools.partial(function, *args, **kwargs)
         if fate() is not Fate.STAGED:  # Under `disable_jit`, or when `debug_nans` runs it again.
             return stock()
 
         def call() -> Any:
-            named = {name: in_this_trace(value) for name, value in kwargs.items()}
-            return self.__wrapped__(*map(in_this_trace, args), **named)
+            return function(*map(_fresh, args), **{name: _fresh(value) for name, value in kwargs.items()})
 
-        return programs.run_program(self.__name__, self._settings, call, stock, [*args, *kwargs.values()])
+        return programs.run_program(programs.title_of(function), self._settings, call, stock, [*args, *kwargs.values()])
 
 
 class _Staged:
@@ -106,7 +121,7 @@ class _Staged:
 
     def __init__(self, function: Function, stage: Callable[[Function], Any]) -> None:
         self._stock, self._function, self._stage = stage(function), function, stage
-        self._programs: dict[Settings, tuple[Any, Function]] = {}
+        self._programs: dict[Settings, Any] = {}
         vars(self).update(vars(self._stock))
         vars(self).pop("lower", None)  # `pmap` keeps its own there.
 
@@ -114,9 +129,8 @@ class _Staged:
         if (settings := programs.enabled) is None or fate() not in RUNS_NOW:
             return self._stock
         if settings not in self._programs:
-            found = _Program.of(self._function, settings)
-            self._programs[settings] = (self._stage(found[0]), found[1]) if found else (self._stock, self._function)
-        return self._programs[settings][0]
+            self._programs[settings] = self._stage(_Program.of(self._function, settings))
+        return self._programs[settings]
 
     @_unseen
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +143,7 @@ class _Staged:
         return (self._stock if internals.is_exporting() else self._chosen()).trace(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        for staged in self._stock, *(program for program, _ in self._programs.values()):
+        for staged in self._stock, *self._programs.values():
             staged.clear_cache()
 
     def __getattr__(self, name: str) -> Any:
@@ -233,8 +247,8 @@ def looping(loop: Function, body: tuple[int, str]) -> Function:
         if now is Fate.DIFFERENTIATED:
             call = functools.partial(loop, *args, **kwargs)
             return programs.run_program(loop.__name__, settings, call, call)
-        if callable(function := _argument(args, kwargs, *body)) and (found := _Program.of(function, settings)):
-            args, kwargs = _replaced(args, kwargs, *body, found[0])
+        if callable(function := _argument(args, kwargs, *body)):
+            args, kwargs = _replaced(args, kwargs, *body, _Program.of(function, settings))
         return loop(*args, **kwargs)
 
     return stand_in
@@ -256,6 +270,22 @@ def convolving(convolve: Function) -> Function:
             if all(isinstance(option, Hashable) and not isinstance(option, jax.Array) for option in options):
                 return staged(lhs, rhs, structure, tuple(options))
         return convolve(lhs, rhs, *args, **kwargs)
+
+    return stand_in
+
+
+def calling_rules(call: Function) -> Function:
+    """For the `__call__` of `custom_jvp` and `custom_vjp`. JAX's own functions and ours keep no state in Python."""
+
+    @_unseen
+    def stand_in(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if programs.is_right_in_loss():
+            module = getattr(self.fun, "__module__", None) or ""
+            if module == call.__module__ or not module.startswith(
+                ("jax.", "jax_xsmm.")
+            ):  # `custom_gradient` is a user's.
+                return programs.run_custom_function(programs.name_of(self.fun), lambda: call(self, *args, **kwargs))
+        return call(self, *args, **kwargs)
 
     return stand_in
 

@@ -13,6 +13,7 @@ add_library(layers STATIC
   layers/pool/pool.cc
   layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc
   layers/row_norm/channels.cc layers/row_norm/channels_first.cc layers/row_norm/row_norm.cc layers/row_norm/rows.cc
+  layers/scan/linear.cc layers/scan/selective.cc
   layers/windows/geometry.cc layers/windows/slide.cc)
 target_compile_features(layers PUBLIC cxx_std_20)
 target_include_directories(layers PUBLIC .)

@@ -8,6 +8,7 @@
 #include "kernels/product.h"
 #include "kernels/row.h"
 #include "kernels/scores.h"
+#include "kernels/steps.h"
 #include "kernels/window.h"
 
 namespace jax_xsmm {
@@ -78,6 +79,7 @@ struct VectorKernels {
   GuardKernels guard;
   RowKernels rows;
   AttentionKernels attention;
+  ScanKernels scans;
 
   // Each adds to tables of sums: of x - centre, its square and the mask; and of dz and dz * (x - mean).
   void (*moments)(const Norm&, const NormRange&, const double* centre, double* sums);

@@ -9,9 +9,11 @@
 #include "kernels/expand.h"
 #include "kernels/guard.h"
 #include "kernels/inner.h"
+#include "kernels/linear_scan.h"
 #include "kernels/norm.h"
 #include "kernels/pack.h"
 #include "kernels/row_norm.h"
+#include "kernels/selective_scan.h"
 #include "kernels/sliding.h"
 #include "kernels/small.h"
 #include "kernels/softmax.h"
@@ -57,6 +59,7 @@ constexpr VectorKernels kVectorKernels = {
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
     .attention = {WeighScores, FinishRows, WeighScoresBackward, DotRows, ColumnMaxima, LargestMagnitude},
+    .scans = {TakeLinearSteps<false>, TakeLinearSteps<true>, TakeSelectiveSteps, SelectiveStepsBackward, SumLanes},
     .moments = Moments,
     .gradient_sums = GradientSums,
     .normalize = Normalize,

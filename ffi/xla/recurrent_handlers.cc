@@ -32,7 +32,10 @@ struct RecurrentCall {
         mask(call.Operand("mask", {Type::kBool}, {major, minor}, kOptional)),
         peeping(cell.peepholes),
         peepholes(cell.peepholes ? call.Operand("peepholes", kFloat32, {peeping, hidden}) : Array()),
-        attention(cell.attends ? call.Operand("attention", kFloat32, {major, minor}) : Array()) {
+        attention(cell.attends ? call.Operand("attention", kFloat32, {major, minor}) : Array()),
+        factors(call.Operand("factors", kFloat32, {major, minor}, kOptional)),
+        dropout(call.Operand("dropout", kFloat32, {rows, dropouts, h_size}, kOptional)) {
+    Call::Require(!dropout || dropouts == 1 || dropouts == cell.gates, "dropout", "must be for all gates, or for each");
     Call::Require(has_kernel || Index(inputs) == width, "kernel", "is missing");
     // Saved programs may type the record as opaque words.
     const Size slots(cell.slots * hidden);
@@ -83,7 +86,10 @@ struct RecurrentCall {
             peepholes[group].as<float>(),
             attention[group].as<float>(),
             projection[group],
-            projected};
+            projected,
+            factors[group].as<float>(),
+            dropout[group].as<float>(),
+            dropouts};
   }
 
   Call& call;
@@ -98,8 +104,8 @@ struct RecurrentCall {
   const bool has_kernel;  // If not, x is the input's share of the gates already.
   const KernelOperand kernel, recurrent_kernel;
   const Array initial_h, lengths, resets, mask;
-  const Size peeping;
-  const Array peepholes, attention;
+  const Size peeping, dropouts;
+  const Array peepholes, attention, factors, dropout;
   Array record;
 };
 

@@ -10,7 +10,8 @@ endif()
 add_executable(native_tests
   main.cc buffer.cc harness.cc
   attention_test.cc batch_norm_test.cc blocking_test.cc brgemm_test.cc cores_test.cc dense_test.cc epilogue_oracle.cc
-  gemm_test.cc recurrent_oracle.cc recurrent_test.cc row_norm_test.cc sparse_test.cc team_test.cc window_test.cc)
+  gemm_test.cc recurrent_oracle.cc recurrent_test.cc row_norm_test.cc scan_test.cc sparse_test.cc team_test.cc
+  window_test.cc)
 target_link_libraries(native_tests PRIVATE layers Threads::Threads)
 set_target_properties(native_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 

@@ -100,6 +100,7 @@ void TestDense(const Scope& scope);
 void TestGemm(const Scope& scope);
 void TestRecurrent(const Scope& scope);
 void TestRowNorm(const Scope& scope);
+void TestScans(const Scope& scope);
 void TestSparse(const Scope& scope);
 void TestTeam(const Scope& scope);
 void TestTiles(const Scope& scope);

@@ -47,7 +47,8 @@ constexpr std::pair<const char*, void (*)(const Scope&)> kTests[] = {
     {"brgemm", TestBrgemm},       {"batch_norm", TestBatchNorm},
     {"recurrent", TestRecurrent}, {"gemm", TestGemm},
     {"windows", TestWindows},     {"row_norm", TestRowNorm},
-    {"sparse", TestSparse},       {"attention", TestAttention},
+    {"scans", TestScans},         {"sparse", TestSparse},
+    {"attention", TestAttention},
 #ifdef HAS_EMULATOR
     {"tiles", TestTiles},         {"emulated", TestEmulatedLayers},
 #endif

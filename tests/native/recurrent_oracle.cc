@@ -126,8 +126,18 @@ class Oracle : Tape {
   Span Sigmoid(Span z) { return Activate(kSigmoid, z); }
   Span Tanh(Span z) { return Activate(kTanh, z); }
 
-  State Step(Span x, State old) {
-    const auto recur = [&](Span h) { return Affine(h, recurrent_, recurrent_bias_, in_.compute); };
+  Span Recur(Span h, Index row) {
+    if (!in_.dropout) return Affine(h, recurrent_, recurrent_bias_, in_.compute);
+    const Span sums = Constant(width_);
+    for (Index gate = 0; gate < GatesOf(in_.cell); ++gate) {
+      const Span dropped = Times(h, dropout_.Row(row * in_.dropouts + gate % in_.dropouts, hidden_));
+      Accumulate(sums.Row(gate, hidden_), Affine(dropped, recurrent_, recurrent_bias_, in_.compute).Row(gate, hidden_));
+    }
+    return sums;
+  }
+
+  State Step(Span x, State old, Index row) {
+    const auto recur = [&](Span h) { return Recur(h, row); };
     const Span a = in_.projected ? Add(x, bias_) : Affine(x, kernel_, bias_, in_.compute);
     const Span b = recur(old.h), both = Add(a, b);
     const auto gate = [&](Span gates, Index index) { return gates.Row(index, hidden_); };
@@ -151,7 +161,11 @@ class Oracle : Tape {
       const Index time = in_.reverse ? length - 1 - step : step;
       const Index at = in_.time_major ? time * in_.rows + row : row * in_.steps + time;
       const bool reset = in_.resets && (*in_.resets)[at];
-      state = Step(x_.Row(at, in_.inputs), reset && !in_.reverse ? zeros : state);
+      if (in_.factors) {
+        const Span factor = Constant(hidden_, (*in_.factors)[at]);
+        state = {Times(state.h, factor), Times(state.c, factor)};
+      }
+      state = Step(x_.Row(at, in_.inputs), reset && !in_.reverse ? zeros : state, row);
       Accumulate(h_.Row(at, hidden_), state.h), Accumulate(c_.Row(at, hidden_), state.c);
       if (reset && in_.reverse) state = zeros;
     }
@@ -165,6 +179,7 @@ class Oracle : Tape {
   const Span recurrent_ = Variable(Rounded(in_.recurrent_kernel.values, in_.compute));
   const Span bias_ = Variable(in_.bias, width_), recurrent_bias_ = Variable(in_.recurrent_bias, width_);
   const Span initial_h_ = Variable(in_.initial_h, states_), initial_c_ = Variable(in_.initial_c, states_);
+  const Span dropout_ = Variable(in_.dropout, 0);
   const Span h_ = Constant(in_.steps * states_), c_ = Constant(in_.steps * states_);
   const Span final_h_ = Constant(states_), final_c_ = Constant(states_);
 };

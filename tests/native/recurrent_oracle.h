@@ -21,6 +21,8 @@ struct RecurrentInputs {
   float forget_bias;
   Array x, kernel, recurrent_kernel;
   std::optional<Array> bias, recurrent_bias, initial_h, initial_c, lengths, resets, dh, dc, dfinal_h, dfinal_c;
+  std::optional<Array> factors, dropout;
+  Index dropouts;
 };
 
 struct RecurrentOutputs {

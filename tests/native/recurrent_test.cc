@@ -52,6 +52,11 @@ RecurrentInputs AnyInputs(Random& random, double work, bool packed) {
     in.resets = Array{Type::kBool, Values(in.rows * in.steps)};
     for (double& reset : in.resets->values) reset = random.OneIn(5);
   }
+  if (random.OneIn(3)) in.factors = random.Floats(in.rows * in.steps);
+  if (random.OneIn(3)) {
+    in.dropouts = random.Coin() ? 1 : GatesOf(in.cell);
+    in.dropout = random.Floats(states * in.dropouts);
+  }
   return in;
 }
 
@@ -88,7 +93,10 @@ void Run(const Backend& backend, Team& team, Memory& memory, const RecurrentInpu
                   .lengths = memory.Input(in.lengths).as<int32_t>(),
                   .resets = memory.Input(in.resets).as<uint8_t>(),
                   .h = memory.OutputIf(backward || choices.Coin(), in.steps * states, sequence_type),
-                  .record = memory.OutputIf(backward, in.steps * states * cell.slots).as<float>()};
+                  .record = memory.OutputIf(backward, in.steps * states * cell.slots).as<float>(),
+                  .factors = floats(in.factors),
+                  .dropout = floats(in.dropout),
+                  .dropouts = in.dropouts};
   const Index which = packed ? 1 + choices.Below(3) : 0;
   place_kernels(layer, which & 1, which & 2);
   RecurrentForwardArrays arrays{floats(in.bias),

@@ -26,6 +26,7 @@ PROGRAM_TESTS = [
     "recurrent",
     "windows",
     "row_norm",
+    "scans",
     "sparse",
     "attention",
 ]

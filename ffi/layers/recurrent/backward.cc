@@ -23,7 +23,8 @@ class Backward {
         kernel_(backend, team, layer.kernel.Transposed(),
                 {width_, gradients.dx && layer.HasKernel() ? layer.inputs : 0},
                 Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
-        recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1)},
+        recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1), TransposedWeights(team, 2),
+                           TransposedWeights(team, 3)},
         projection_(backend, team, layer.projection.Transposed(), {layer.projected, layer.projected ? layer.hidden : 0},
                     batch_.format()),
         dkernel_(gradients.dkernel, layer.inputs, width_, batch_.parts()),
@@ -53,8 +54,8 @@ class Backward {
   };
 
   struct Buffers {
-    Matrix dh, dc, d_gated_h;                      // One row for each sequence.
-    Matrix da, db, gated_h, gathered, dprojected;  // One row for each place in a chunk.
+    Matrix dh, dc, d_gated_h, d_dropped;                    // One row for each sequence.
+    Matrix da, db, gated_h, gathered, dprojected, dropped;  // One row for each place in a chunk.
   };
 
   // The product that ends a phase needs every unit's gradient, so it waits until threads next divide the units.
@@ -63,14 +64,15 @@ class Backward {
     Index step = 0, place = 0, first = 0, rows = 0;  // `place` is that of the row `first`.
   };
 
-  Weights TransposedWeights(Team& team, Index phase) const {
-    const Phase& own = phases_[std::min(phase, phases_.size - 1)];
-    const Operand source = layer_.recurrent_kernel.Transposed().From(0, own.first_gate * layer_.hidden);
-    return {backend_,
-            team,
-            source,
-            {own.gates * layer_.hidden, phase < phases_.size ? layer_.h_size() : 0},
-            batch_.format()};
+  // Those of the gates that multiply the same operand, if this one is their first.
+  Weights TransposedWeights(Team& team, Index gate) const {
+    Index gates = 0;
+    for (const Phase& phase : phases_) {
+      const Index place = gate - phase.first_gate, alike = layer_.GatesAlike(phase);
+      if (place >= 0 && place < phase.gates && place % alike == 0) gates = alike;
+    }
+    const Operand source = layer_.recurrent_kernel.Transposed().From(0, gates ? gate * layer_.hidden : 0);
+    return {backend_, team, source, {gates * layer_.hidden, gates ? layer_.h_size() : 0}, batch_.format()};
   }
 
   void Run(Part& part, const Sequences& sequences) const {
@@ -79,21 +81,24 @@ class Backward {
     const Index gates_stride = PaddedStride(width_ + layer_.cell.terms() * layer_.hidden);
     const Index gathered_stride =
         PaddedStride(std::max<Index>({layer_.HasKernel() * layer_.inputs, layer_.h_size(), 1}));
-    const Scratch states(3 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
+    const Scratch states(4 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
     const Scratch db(layer_.cell.writes_db ? capacity * gates_stride : 0);
     const Scratch gated_h(phases_.size > 1 || layer_.projected ? capacity * state_stride : 0);
     const Scratch dprojected(layer_.projected ? capacity * state_stride : 0);
+    const Scratch dropped(layer_.dropout ? capacity * state_stride : 0);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
     const Buffers buffers{state(0),
                           state(1),
                           state(2),
+                          state(3),
                           {da.pointer(), gates_stride},
                           {db.pointer() ? db.pointer() : da.pointer(), gates_stride},
                           {gated_h.pointer(), state_stride},
                           {gathered.pointer(), gathered_stride},
-                          {dprojected.pointer(), state_stride}};
+                          {dprojected.pointer(), state_stride},
+                          {dropped.pointer(), state_stride}};
     sequences.LoadState(gradients_.dfinal_h, buffers.dh, layer_.h_size());
     sequences.LoadState(gradients_.dfinal_c, buffers.dc, layer_.hidden);
     for (Index row = 0; row < rows; ++row) {
@@ -129,7 +134,8 @@ class Backward {
 
   void StepBack(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk, Index first, Index end,
                 Buffers buffers) const {
-    for (Matrix* state : {&buffers.dh, &buffers.dc, &buffers.d_gated_h}) *state = state->From(first, 0);
+    for (Matrix* state : {&buffers.dh, &buffers.dc, &buffers.d_gated_h, &buffers.d_dropped})
+      *state = state->From(first, 0);
     Pending pending;
     for (Index offset = chunk.steps() - 1; offset >= 0; --offset) {
       const Index rows = std::min(end, chunk.Running(offset)) - first;
@@ -210,17 +216,35 @@ class Backward {
 
   void Propagate(const Sequences& sequences, const Pending& at, Index unit, Index units, const Buffers& buffers) const {
     const bool ends_step = at.phase == phases_.begin();
-    Team alone;
-    Multiply(backend_, alone,
-             {.rows = at.rows,
-              .columns = units,
-              .depth = at.phase->gates * layer_.hidden,
-              .compute = layer_.compute,
-              .a = Operand::ByRows(buffers.db.From(at.place, at.phase->first_gate * layer_.hidden)),
-              .b = recurrent_kernels_[at.phase - phases_.begin()].From(0, unit),
-              .out = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
-              .start = at.phase->start,
-              .needed_next = RecordsBefore(sequences, at.step, units == layer_.h_size())});
+    const Matrix total = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
+                 own = buffers.d_dropped.From(0, unit);
+    const Index first = at.phase->first_gate, alike = layer_.GatesAlike(*at.phase);
+    for (Index gate = first; gate < first + at.phase->gates; gate += alike) {
+      Team alone;
+      Multiply(backend_, alone,
+               {.rows = at.rows,
+                .columns = units,
+                .depth = alike * layer_.hidden,
+                .compute = layer_.compute,
+                .a = Operand::ByRows(buffers.db.From(at.place, gate * layer_.hidden)),
+                .b = recurrent_kernels_[gate].From(0, unit),
+                .out = layer_.dropout ? own : total,
+                .start = layer_.dropout ? Start::kZero : at.phase->start,
+                .needed_next = RecordsBefore(sequences, at.step, gate == first && units == layer_.h_size())});
+      if (!layer_.dropout) break;
+      for (Index row = 0; row < at.rows; ++row)
+        sequences.Drop(backend_, at.first + row, gate, unit, own.From(row, 0), units);
+      gate == first&& at.phase->start == Start::kZero
+          ? backend_.convert(own, total, at.rows, units)
+          : backend_.combine(BinaryOp::kAdd, total, 1, own, 1, at.rows, units);
+    }
+    for (Index row = 0; row < at.rows && ends_step && layer_.factors; ++row) {
+      const auto scale = [&](Matrix state, Index count) {
+        sequences.Scale(backend_, at.first + row, at.step, state, count);
+      };
+      scale(buffers.dh.From(row, unit), units);
+      if (!layer_.projected || unit == 0) scale(buffers.dc.From(row, unit), layer_.projected ? layer_.hidden : units);
+    }
     for (Index row = 0; row < at.rows && ends_step && layer_.resets; ++row) {
       if (sequences.IsCut(at.first + row, at.step)) Cut(row, unit, units, buffers);
     }
@@ -254,9 +278,18 @@ class Backward {
         CopyEnteringState(sequences, row, step, buffers.gathered.From(place, 0));
       });
       for (const Phase& phase : phases_) {
-        const Index column = phase.first_gate * hidden;
-        add(&phase == phases_.begin() ? buffers.gathered : buffers.gated_h, layer_.h_size(), buffers.db.From(0, column),
-            phase.gates * hidden, drecurrent_kernel_.Part(part.index).From(0, column));
+        const Matrix in = &phase == phases_.begin() ? buffers.gathered : buffers.gated_h;
+        const Index alike = layer_.GatesAlike(phase);
+        for (Index gate = phase.first_gate; gate < phase.first_gate + phase.gates; gate += alike) {
+          if (layer_.dropout) {
+            sequences.ForEach(part.team, chunk, [&](Index row, Index, Index place) {
+              backend_.convert(in.From(place, 0), buffers.dropped.From(place, 0), 1, layer_.h_size());
+              sequences.Drop(backend_, row, gate, 0, buffers.dropped.From(place, 0), layer_.h_size());
+            });
+          }
+          add(layer_.dropout ? buffers.dropped : in, layer_.h_size(), buffers.db.From(0, gate * hidden), alike * hidden,
+              drecurrent_kernel_.Part(part.index).From(0, gate * hidden));
+        }
       }
     }
     if (dprojection_) add(buffers.gated_h, hidden, buffers.dprojected, layer_.projected, dprojection_.Part(part.index));
@@ -281,6 +314,7 @@ class Backward {
     } else {
       backend_.convert({layer_.h + sequences.Position(row, step - 1) * size}, to, 1, size);
     }
+    if (layer_.factors) sequences.Scale(backend_, row, step, to, size);
   }
 
   void WriteInputGradient(Team& team, const Sequences& sequences, const Sequences::Chunk& chunk,
@@ -322,7 +356,7 @@ class Backward {
   const Index width_;
   const List<Phase> phases_;
   const Batch batch_;
-  const Weights kernel_, recurrent_kernels_[2], projection_;  // Transposed; a recurrent kernel for each phase.
+  const Weights kernel_, recurrent_kernels_[4], projection_;  // Transposed; the recurrent kernels by their first gate.
   const GradientSum dkernel_, drecurrent_kernel_, dprojection_;
   const BiasSum dbias_, drecurrent_bias_, dpeepholes_;
   const std::vector<float> ones_;

@@ -21,7 +21,8 @@ class Forward {
                 layer.HasKernel() ? IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))
                                   : std::nullopt),
         recurrent_kernel_(backend, team, layer.recurrent_kernel,
-                          {layer.h_size(), layer.hidden, gates_, layer.hidden <= kPanel && layer.cell.phases.size == 1},
+                          {layer.h_size(), layer.hidden, gates_,
+                           layer.hidden <= kPanel && layer.GatesAlike(layer.cell.phases[0]) == gates_},
                           IfPacked(batch_.format())),
         projection_(backend, team, layer.projection, {layer.hidden, layer.projected}, IfPacked(batch_.format())),
         biases_(2 * gates_ * layer.hidden) {
@@ -41,6 +42,7 @@ class Forward {
  private:
   struct Buffers {
     Matrix a, b, c, h, next_h, gated_h;
+    Matrix dropped;  // The product's operands, one after another.
   };
 
   // A step or two does not pay for packing.
@@ -52,7 +54,7 @@ class Forward {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity(), inputs = layer_.inputs;
     const Index state_stride = PaddedStride(std::max(layer_.hidden, layer_.h_size()));
     const Index gates_stride = PaddedStride(gates_ * std::max(kernel_.gate_stride(), recurrent_kernel_.gate_stride()));
-    const Scratch states(4 * rows * state_stride), sums((rows + capacity) * gates_stride);
+    const Scratch states((4 + layer_.dropouts) * rows * state_stride), sums((rows + capacity) * gates_stride);
     const Scratch x_buffer(layer_.HasKernel() * capacity * PaddedStride(inputs), layer_.x.type);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
@@ -69,7 +71,7 @@ class Forward {
         const Index step = chunk.first_step + offset;
         // Threads still read the old h while others write the new one, so the two take turns.
         const Buffers buffers{
-            a.From(chunk.starts[offset], 0), b, state(2), state(step % 2), state(1 - step % 2), state(3)};
+            a.From(chunk.starts[offset], 0), b, state(2), state(step % 2), state(1 - step % 2), state(3), state(4)};
         Step(team, sequences, step, chunk.Running(offset), buffers);
       }
     }
@@ -123,15 +125,29 @@ class Forward {
     for (Index row = 0; row < rows && layer_.resets; ++row) {
       if (sequences.IsCut(row, step)) Cut(row, buffers.h, buffers.c);
     }
+    for (Index row = 0; row < rows && layer_.factors; ++row) {
+      sequences.Scale(backend_, row, step, buffers.h.From(row, 0), layer_.h_size());
+      sequences.Scale(backend_, row, step, buffers.c.From(row, 0), hidden);
+    }
     const List<Phase> phases = layer_.cell.phases;
     for (const Phase& phase : phases) {
       const Matrix in = &phase == phases.begin() ? buffers.h : buffers.gated_h;
       const Matrix out = &phase + 1 == phases.end() && !layer_.projected ? buffers.next_h : buffers.gated_h;
+      const Index alike = layer_.GatesAlike(phase);
+      const auto operand = [&](Index gate) { return layer_.dropout ? buffers.dropped.From(gate * rows, 0) : in; };
+      for (Index gate = 0; gate < phase.gates && layer_.dropout; gate += alike) {
+        backend_.convert(in, operand(gate), rows, layer_.h_size());
+        for (Index row = 0; row < rows; ++row) {
+          sequences.Drop(backend_, row, phase.first_gate + gate, 0, operand(gate).From(row, 0), layer_.h_size());
+        }
+      }
       ForEachUnitRange(team, layer_, rows, hidden, [&](Index unit, Index units) {
         const std::span<const char> records = sequences.Records(units == hidden ? step : -1);
         Team alone;
-        Product(alone, in, rows, layer_.h_size(), recurrent_kernel_, phase.first_gate, phase.gates, unit, units,
-                buffers.b, records);
+        for (Index gate = 0; gate < phase.gates; gate += alike) {
+          Product(alone, operand(gate), rows, layer_.h_size(), recurrent_kernel_, phase.first_gate + gate, alike, unit,
+                  units, buffers.b, gate ? std::span<const char>() : records);
+        }
         for (Index row = 0; row < rows; ++row) {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index position = sequences.Position(row, step), output = position * hidden + unit;

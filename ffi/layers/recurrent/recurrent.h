@@ -30,10 +30,17 @@ struct Recurrent {
   const float* attention = nullptr;
   Operand projection = {};  // [hidden, projected], of an LSTM's h. Neither size is 0.
   Index projected = 0;
+  const float* factors = nullptr;  // Like `resets`: what the states are multiplied by as they enter a step.
+  // [rows, dropouts, h_size]: what the recurrent product's operand is multiplied by. One for all gates, or one for
+  // each.
+  const float* dropout = nullptr;
+  Index dropouts = 0;
 
   bool HasKernel() const { return bool(kernel.data); }
   bool IsRagged() const { return lengths || mask; }
   Index At(Index row, Index time) const { return time_major ? time * rows + row : row * steps + time; }
+  // How many of a phase's gates multiply the same operand.
+  Index GatesAlike(const Phase& phase) const { return dropouts > 1 ? 1 : phase.gates; }
   Index h_size() const { return projected ? projected : hidden; }
 };
 

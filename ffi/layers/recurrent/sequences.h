@@ -64,6 +64,17 @@ class Sequences {
     if (layer_.mask) return Taken(row, step).cut;
     return layer_.reverse ? step > 0 && layer_.resets[Position(row, step - 1)] : layer_.resets[Position(row, step)];
   }
+  // Multiplies some units of a row's state, or of its gradient, by a step's factor.
+  void Scale(const Backend& backend, Index row, Index step, Matrix state, Index units) const {
+    const Pointer factor{const_cast<float*>(layer_.factors) + Position(row, step)};
+    backend.combine(BinaryOp::kMultiply, state, 1, {factor}, 0, 1, units);
+  }
+  // Likewise by a gate's dropout, from this unit on.
+  void Drop(const Backend& backend, Index row, Index gate, Index unit, Matrix state, Index units) const {
+    const Index which = rows_[row].index * layer_.dropouts + gate % layer_.dropouts;
+    const Pointer dropout{const_cast<float*>(layer_.dropout) + which * layer_.h_size() + unit};
+    backend.combine(BinaryOp::kMultiply, state, 1, {dropout}, 1, 1, units);
+  }
   bool IsCutAtEnd(Index row) const { return (layer_.reverse || layer_.mask) && IsCut(row, rows_[row].length); }
 
   // Calls body(row, step, place in the buffer) for all of a chunk.

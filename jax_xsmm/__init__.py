@@ -1,9 +1,14 @@
 """Fast attention, dense, convolutional, normalisation and recurrent layers for JAX on CPUs."""
 
+# ruff: noqa: E402
 import pkgutil
 
 # Python started in a checkout imports this folder, and must still find the extension that was installed from it.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from jax_xsmm import _command
+
+_command.start_any_script()
 
 from jax_xsmm._version import __version__
 
@@ -19,9 +24,11 @@ from jax_xsmm._ops.brgemm.native import brgemm
 from jax_xsmm._ops.conv.native import conv
 from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._ops.kernels.layouts import CompressedKernel, PackedKernel, compress, pack, unpack
+from jax_xsmm._ops.linear_scan.native import linear_scan
 from jax_xsmm._ops.pool.native import avg_pool, max_pool
 from jax_xsmm._ops.recurrent.native import gru, lstm, rnn
 from jax_xsmm._ops.row_norm.native import group_norm, layer_norm, rms_norm
+from jax_xsmm._ops.selective_scan.native import selective_scan
 from jax_xsmm._rewrite.entry.accelerate import accelerate
 from jax_xsmm._rewrite.entry.explain import explain
 from jax_xsmm._rewrite.entry.profile import profile
@@ -50,6 +57,7 @@ __all__ = [
     "gru",
     "keep_memory",
     "layer_norm",
+    "linear_scan",
     "lstm",
     "max_pool",
     "merge_statistics",
@@ -58,6 +66,7 @@ __all__ = [
     "reference",
     "rms_norm",
     "rnn",
+    "selective_scan",
     "unpack",
 ]
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, partial_eval
 
 from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape
 from jax_xsmm._core.fallback import FALLBACK
-from jax_xsmm._core.operation import Names, Operation, Role
+from jax_xsmm._core.operation import Names, Role
 from jax_xsmm._core.passes import Backward, Forward, Pass, Tangent, backward_p, forward_p, tangent_p
 from jax_xsmm._core.sharding import vary_together
 
@@ -84,7 +84,7 @@ def _pull_back(step: Pass, kept: Arrays, cotangents: Arrays, names: Names, input
     arrays = vary_together([*kept.values(), *cotangents.values()])
     # What was saved has a cotangent only in a second derivative, which the kernels do not take.
     first_order = all(operation.operands[name].role is Role.RESULT for name in cotangents)
-    has_kernel = type(operation).backward is not Operation.backward
+    has_kernel = operation.has_backward_kernel(tuple(linear))
     gradients = dict(zip(linear, back.bind(arrays).values() if first_order and has_kernel else back.by_rules(*arrays)))
     return [_sum_to(gradients[name], linear[name]) if name in linear else None for name in names]
 

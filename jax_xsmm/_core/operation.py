@@ -137,11 +137,12 @@ class Operation(abc.ABC):
         like = {name: kept[name] if name in kept else zeros_among(recalled[name], given) for name in wanted}
         return jax.linear_transpose(push, like)(cotangents)[0]
 
-    def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        """The wanted gradients from what was kept and the results' cotangents, all named by `derivative`.
+    def has_backward_kernel(self, wanted: Names) -> bool:
+        """For the gradients of these operands. If not, `gradients` is the backward pass."""
+        return type(self).backward is not Operation.backward
 
-        An operation that leaves this out has `gradients` as its backward pass.
-        """
+    def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
+        """The wanted gradients from what was kept and the results' cotangents, all named by `derivative`."""
         raise NotImplementedError
 
     def joins_rows(self, groups: int, changing: set[str]) -> bool:

@@ -209,6 +209,22 @@ def masked_gru_with_attention(ops, x, kernel, recurrent, attention, h):
     return ops.gru(x, kernel, recurrent, attention=attention, initial_state=h, **options)
 
 
+@listed(OPERATIONS, (ROWS, 3, 2), (ROWS, 3, 2), (ROWS, 2), rows=2, smoke=True)
+def linear_scan(ops, b, a, initial):
+    return ops.linear_scan(a, b, initial_state=initial, axis=1)
+
+
+@listed(VARIANTS, (3, ROWS), (3, ROWS), (1,), (1,), (ROWS,), rows=2)
+def complex_linear_scan(ops, b, imaginary, a, angle, initial):
+    h = ops.linear_scan(a * jnp.exp(1j * angle), b + 1j * imaginary, initial_state=initial, reverse=True)
+    return h.real, h.imag
+
+
+@listed(OPERATIONS, (ROWS, 3, 2), (ROWS, 3, 2), (2, 2), (ROWS, 3, 2), (ROWS, 3, 2), (ROWS, 2, 2), rows=2)
+def selective_scan(ops, x, delta, a, b, c, initial):
+    return ops.selective_scan(x, delta / 2, a, b, c, initial_state=initial)
+
+
 @listed(OPERATIONS, (2, ROWS, 2), (2, 2, 2), (ROWS, 2), (2,), (ROWS, 1), rows=3)
 def brgemm(ops, a, b, c, bias, factor):
     return ops.brgemm(a, b, c, alpha=0.5, beta=2.0, bias=bias, post_ops=["sigmoid", ("mul", factor)])

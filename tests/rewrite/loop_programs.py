@@ -57,7 +57,6 @@ MISSES = {
         [
             "learned reset",
             "reset to one",
-            "float mask",
             "flag for each feature",
             "held state",
             "gate returned",
@@ -121,7 +120,7 @@ class Choices:
             blend=pick(range(4)),
             reverse=pick([False, True]),
             reset=pick(["before", "after"] + ([] if miss in _NEED_RESETS else [None, "both"])),
-            zeroing=pick(["where", "where kept", "zeros_like", "1 - done", "not done", "compared"]),
+            zeroing=pick(["where", "where kept", "zeros_like", "1 - done", "not done", "compared", "a float"]),
             steps=pick([1, 2, 4, 5, 7]),
             batch=pick([(), (1,), (3,), (3,), (4,), (2, 3), (4, 4)]),
             inputs=pick([1, 2, 4, 5]),
@@ -254,8 +253,6 @@ class Cell:
                     return jnp.where(done, self.weight("start", self.own.hidden), array)
                 case "reset to one", _:
                     return jnp.where(done, 1, array)
-                case "float mask", _:
-                    return array * (1 - inputs["level"][..., None])
                 case "flag for each feature", _:
                     return jnp.where(done & (jnp.arange(self.own.hidden) > 0), 0, array)
                 case _, "where":
@@ -266,6 +263,8 @@ class Cell:
                     return jnp.where(done, jnp.zeros_like(array), array)
                 case _, "1 - done":
                     return array * (1 - done)
+                case _, "a float":
+                    return array * (1 - inputs["level"][..., None])
                 case _, "not done":
                     return jnp.logical_not(done).astype(array.dtype) * array
             return array * (1 - (done * 2).astype(bool).astype(array.dtype))

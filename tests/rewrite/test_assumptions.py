@@ -293,7 +293,7 @@ def test_the_coming_scan(kernels):
     with switched_on("jax_scan3"):
         assert_alike(jax.jit(jx.accelerate(function))(kernel, xs), expected)
         assert_alike(jx.accelerate(function)(kernel, xs), expected)
-        assert found(jx.accelerate(function), kernel, xs) == ["rnn", "dense"]
+        assert found(jx.accelerate(function), kernel, xs) == ["rnn", "packed_product"]
         assert "sin" in reasons(function, kernel, xs)
 
 

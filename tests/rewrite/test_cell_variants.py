@@ -13,7 +13,7 @@ slow = pytest.mark.slow
 
 
 def cells(names):
-    return [name for name in names if name != "dense"]
+    return [name for name in names if name not in ("dense", "packed_product")]
 
 
 def lstm(size=H, peeps="", projects=False, miss=None, skip=None, reverse=False, members=False):

@@ -277,7 +277,7 @@ def test_explain_gives_the_users_lines():
         return jax.lax.while_loop(lambda h: h.sum() > 0, lambda h: h @ h, h)
 
     entries, first = jx.explain(jx.accelerate(function), KERNEL, XS), function.__code__.co_firstlineno
-    expected = [("scan", 1), ("dense", 1), ("conv", 2), ("dot_general", 3), ("while", 4)]
+    expected = [("scan", 1), ("packed_product", 1), ("conv", 2), ("dot_general", 3), ("while", 4)]
     assert [(entry.name, entry.reason.rpartition(" at ")[2]) for entry in entries] == [
         (name, f"{__file__}:{first + line}") for name, line in [*expected, ("dot_general", 4)]
     ]

@@ -71,13 +71,14 @@ def test_an_unknown_cell_loses_the_products_of_its_inputs():
     assert "x float32[20,4]" in jx.explain(jx.accelerate(function), KERNEL, BIAS, X, XS)[0].arrays
 
 
-@pytest.mark.parametrize(("most", "expected"), [(1, ["rnn"]), (2, [])])
+@pytest.mark.parametrize(("most", "expected"), [(1, "resets"), (2, "factors")])
 def test_a_mask_that_is_made_before_the_loop(most, expected):
     def function(kernel, h, xs, done):
         masks = (most - done.astype(np.float32))[..., None]
         return jax.lax.scan(lambda h, x: (jnp.tanh((h * x[1]) @ kernel + x[0]), h), h, (xs, masks))
 
-    assert only(assert_same(function, KERNEL, X, XS, XS[..., 0] > 0), *CELLS) == expected
+    assert only(assert_same(function, KERNEL, X, XS, XS[..., 0] > 0), *CELLS) == ["rnn"]
+    assert expected in jx.explain(jx.accelerate(function), KERNEL, X, XS, XS[..., 0] > 0)[0].arrays
 
 
 def test_a_state_whose_features_come_first():

@@ -21,6 +21,8 @@ from support.every_target import (
     random_step,
     row_norm_inputs,
     row_norm_step,
+    scans_inputs,
+    scans_step,
     shared_input_step,
     shift_step,
     training_step,
@@ -95,6 +97,7 @@ def well_formed_calls():
         jax.jit(shift_step(jx)).lower(*epilogue_inputs())
         jax.jit(shared_input_step(jx)).lower(*epilogue_inputs())
         jax.jit(attention_step(jx)).lower(*attention_inputs())
+        jax.jit(scans_step(jx)).lower(*scans_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 

@@ -203,7 +203,7 @@ def test_by_default_only_large_calls_run_the_kernels():
 def test_always_native_is_zero_or_one(monkeypatch):
     for setting, meaning in ("", False), ("0", False), ("1", True):
         monkeypatch.setenv("JAX_XSMM_ALWAYS_NATIVE", setting)
-        assert machine._switch("JAX_XSMM_ALWAYS_NATIVE", "0") is meaning
+        assert machine.switch_variable("JAX_XSMM_ALWAYS_NATIVE", "0") is meaning
     error = error_of("import jax_xsmm", JAX_XSMM_ALWAYS_NATIVE="yes")
     assert "JAX_XSMM_ALWAYS_NATIVE must be 0 or 1, got 'yes'" in error
 

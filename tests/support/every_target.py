@@ -165,3 +165,34 @@ def random_step(ops):
 
 def random_inputs():
     return [np.float32([3, 1_000_003])]
+
+
+DROPOUT = np.float32(np.arange(15).reshape(3, 5) % 3)
+
+
+def scans_step(ops):
+    """The loss and gradients of both linear recurrences with every buffer, and of a cell with factors and dropout."""
+
+    def loss(x, delta, a, b, c, initial, kernel):
+        def step(h, own):
+            x, reset, delta, b, c = own
+            state = (
+                jnp.exp(-(delta[..., None] ** 2) * a**2) * jnp.where(reset[:, None, None], 0, h)
+                + x[..., None] * b[:, None]
+            )
+            return state, (state * c[:, None]).sum(-1)
+
+        def cell(h, own):
+            return (jnp.tanh(own[0] + (h * own[1] * DROPOUT) @ kernel),) * 2
+
+        factors = np.cos(np.arange(12, dtype=np.float32)).reshape(4, 3, 1)
+        final, y = jax.lax.scan(step, initial, (x, RESETS.T[:, :3], delta, b, c))
+        _, y = jax.lax.scan(cell, y[0], (y, factors))
+        turned = ops.linear_scan(0.9 * jnp.exp(1j * a[:, 0]), y + 1j * x, initial_state=final[..., 0], reverse=True)
+        return jnp.sin(ops.linear_scan(delta / 2, turned.imag, axis=1)).sum()
+
+    return jax.value_and_grad(jx.accelerate(loss) if ops is jx else loss, range(7))
+
+
+def scans_inputs():
+    return waves((4, 3, 5), (4, 3, 5), (5, 2), (4, 3, 2), (4, 3, 2), (3, 5, 2), (5, 5))

@@ -93,9 +93,13 @@ class Lstm(Cell, kind="lstm"):
         return {"c": dc, "h": do * tanh_c + o * push("tanh", tanh_c, dc)}, (di, df, dg, do, dold_c)
 
     @staticmethod
+    def new_c(recorded: Gates) -> jax.Array:
+        i, f, g, _, old_c = recorded
+        return f * old_c + i * g
+
+    @staticmethod
     def unprojected(recorded: Gates) -> jax.Array:
-        i, f, g, o, old_c = recorded
-        return o * jnp.tanh(f * old_c + i * g)
+        return recorded[3] * jnp.tanh(Lstm.new_c(recorded))
 
 
 class LstmWithPeepholes(Lstm, kind="lstm_peepholes"):

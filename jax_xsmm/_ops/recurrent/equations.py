@@ -63,9 +63,10 @@ class Timeline:
         return self.as_travelled(steps if (places := self._places) is None else _take(steps, places))
 
     def own(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
-        """The peepholes and the attention among these, in the type of sums: what is fixed, and what has steps."""
+        """The peepholes, attention and factors among these, in the type of sums: what is fixed, and what has steps."""
         wide = sum_type(self.layer.compute)
-        fixed, steps = (only(arrays, name, derivative(name)) for name in ("peepholes", "attention"))
+        fixed = only(arrays, "peepholes", derivative("peepholes"))
+        steps = only(arrays, "attention", "factors", *map(derivative, ("attention", "factors")))
         steps = {name: self.read(one[..., None]) for name, one in steps.items()}
         return jax.tree.map(lambda array: array.astype(wide), (fixed, steps))
 
@@ -116,6 +117,29 @@ def by_phase(layer: spec.Layer, weights: Any) -> list[Any]:
     return [None if weights is None else weights[..., span] for span in spans]
 
 
+def dropped_product(
+    layer: spec.Layer,
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    h: jax.Array,
+    kernel: jax.Array,
+    phase: int,
+    dropout: jax.Array | None,
+) -> jax.Array:
+    """`h` times a phase's weights, with each gate's dropout on it. `h` may have time in front."""
+    if dropout is None:
+        return multiply(h, kernel)
+    first, gates = layer.cell.phases[phase]
+    scales = (
+        [dropout[..., gate, :] for gate in range(first, first + gates)]
+        if dropout.shape[-2] > 1
+        else [dropout[..., 0, :]]
+    )
+    kernels = jnp.split(kernel, len(scales), axis=-1)
+    return jnp.concatenate(
+        [multiply(h * jax.lax.broadcast_to_rank(one, h.ndim), own) for one, own in zip(scales, kernels)], -1
+    )
+
+
 def run(layer: spec.Layer, multiply: product.Multiply, records: bool) -> Arrays:
     line, arrays, cell, wide = Timeline.of(layer), layer.arrays, layer.cell, sum_type(layer.compute)
     x = line.read(arrays["x"])
@@ -126,13 +150,18 @@ def run(layer: spec.Layer, multiply: product.Multiply, records: bool) -> Arrays:
     biases = by_phase(layer, arrays["recurrent_bias"].astype(wide) if "recurrent_bias" in arrays else None)
 
     def recur(h: jax.Array, phase: int) -> Gates:
-        sums = plus_bias(multiply(h, kernels[phase], layer.compute), biases[phase])
+        sums = dropped_product(
+            layer, lambda x, w: multiply(x, w, layer.compute), h, kernels[phase], phase, arrays.get("dropout")
+        )
+        sums = plus_bias(sums, biases[phase])
         return jnp.split(sums, cell.phases[phase][1], axis=-1)
 
     projection = None if layer.projection is None else unpack(layer.projection).astype(wide)
     fixed, sequences = line.own(arrays)
 
     def step(inputs: Any, state: Arrays) -> Step:
+        if "factors" in arrays:
+            state = {name: value * inputs[1]["factors"] for name, value in state.items()}
         new, recorded = cell.step(jnp.split(inputs[0], cell.gates, axis=-1), recur, state | fixed | inputs[1])
         return new | ({} if projection is None else {"h": multiply(new["h"], projection, layer.compute)}), recorded
 

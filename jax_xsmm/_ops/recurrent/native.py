@@ -19,6 +19,8 @@ from jax_xsmm._ops.recurrent import equations, spec
 from jax_xsmm._ops.recurrent.cells import Cell, Rnn
 from jax_xsmm._ops.recurrent.tangents import tangents
 
+_SCALES = "factors", "dropout"  # They are nearly always data, so only the rules have their gradients.
+
 
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Operation):
@@ -39,7 +41,8 @@ class Recurrent(Operation):
             Operand("x", Role.INPUT, rows),
             *(operand for kernel in self.kernels for operand in kernel.declare()),
             *operands_of(Role.INPUT, "bias", "recurrent_bias", "peepholes"),
-            Operand("attention", Role.INPUT, rows),
+            *operands_of(Role.INPUT, "attention", "factors", row_axis=rows),
+            Operand("dropout", Role.INPUT, row_axis=0),
             *(Operand(f"initial_{name}", Role.INPUT, row_axis=0, reused_by=f"final_{name}") for name in ("c", "h")),
             Operand("lengths", Role.FLAGS, row_axis=0),
             *operands_of(Role.FLAGS, "resets", "mask", row_axis=rows),
@@ -73,7 +76,11 @@ class Recurrent(Operation):
         return 2
 
     def features(self, operands: Specs) -> Names:
-        return tuple(name for name in ("peepholes", "attention", "lengths", "resets", "mask") if name in operands)
+        return tuple(
+            name
+            for name in ("peepholes", "attention", "lengths", "resets", "mask", "factors", "dropout")
+            if name in operands
+        )
 
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name
@@ -81,7 +88,12 @@ class Recurrent(Operation):
     def is_linear_in(self, names: set[str]) -> bool:
         is_linear = isinstance(self.cell, Rnn) and self.cell.activation is None
         kernels = {name for name in names if "kernel" in name}
-        return is_linear and not any("recurrent" in name for name in kernels) and not (kernels and "x" in names)
+        return (
+            is_linear
+            and not names & {*_SCALES}
+            and not any("recurrent" in name for name in kernels)
+            and not (kernels and "x" in names)
+        )
 
     def saves(self, moving: Names) -> Names:
         return "h", "record"
@@ -113,9 +125,12 @@ class Recurrent(Operation):
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         return call("recurrent_forward", operands, outputs, forget_bias=self.cell.forget_bias, **self._attributes)
 
+    def has_backward_kernel(self, wanted: Names) -> bool:
+        return not {*wanted} & {*_SCALES}
+
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands = only(arrays, "x", "h", "record", "initial_h", "lengths", "resets", "mask", "peepholes", "attention")
-        operands |= only(arrays, "dh", "dc", "dfinal_h", "dfinal_c")
+        operands |= only(arrays, "factors", "dropout", "dh", "dc", "dfinal_h", "dfinal_c")
         results = wanted
         for kernel in self.kernels:
             operands, results = operands | kernel.for_backward(arrays), kernel.plain_specs(results)

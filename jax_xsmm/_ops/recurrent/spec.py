@@ -23,7 +23,10 @@ class Layer:
     kernel: Kernel | None  # None if x is projected already.
     recurrent_kernel: Kernel
     projection: Kernel | None
-    arrays: Arrays  # x, initial_c, initial_h, and the other arrays that were given, by their arguments' names.
+    # x, initial_c, initial_h, and the other arrays that were given, by their arguments' names. Only `accelerate` gives
+    # `factors`, which are shaped like `resets` and multiply the states as they enter a step that is taken, and
+    # `dropout`, `[..., 1 or gates, H]`, which multiplies the operand of the recurrent product.
+    arrays: Arrays
     cell: Cell = static()
     reverse: bool = static()
     time_major: bool = static()

@@ -78,4 +78,10 @@ def as_mask(graph: Graph, view: View, given: Collection[Value] = ()) -> Mask | N
             return as_mask(graph, view.on(node.inputs[0]), given)
         if node.name in (*RESHAPES, "rev", "slice") and as_mask(graph, View.whole(node.inputs[0]), given):
             return Mask(view)
+        if node.name == "concatenate" and all(_holds_only_0_and_1(graph, one, given) for one in node.inputs):
+            return Mask(view)
     return Mask(view) if is_boolean or view.value in given else None
+
+
+def _holds_only_0_and_1(graph: Graph, value: Value, given: Collection[Value]) -> bool:
+    return constant(graph, value) in (0, 1) or as_mask(graph, View.whole(value), given) is not None

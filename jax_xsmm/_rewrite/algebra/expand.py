@@ -51,6 +51,7 @@ class Product:
     left: Polynomial | View
     kernel: View
     rows: range
+    scale: Polynomial = Polynomial.of(1)  # What `left` is multiplied by first, as by a dropout mask.
 
 
 def applied(function: str, *arguments: Polynomial) -> Polynomial:

@@ -27,8 +27,8 @@ _KNOWN_PARAMETERS = frozenset(
     """axes axis base_dilation batch_group_count bit_width broadcast_dimensions call_jaxpr check_vma dimension
     dimension_numbers dimensions dtype feature_group_count ft_in ft_out in_specs jaxpr jvp_jaxpr_fun length lhs_dilation
     limit_indices mesh name new_dtype new_sizes newly_manual_axes num_carry num_consts out_sharding out_specs padding
-    permutation precision preferred_element_type reverse rhs_dilation select_prim shape sharding sizes start_indices
-    strides symbolic_zeros unroll weak_type window_dilation window_dimensions window_strides y""".split()
+    padding_config permutation precision preferred_element_type reverse rhs_dilation select_prim shape sharding sizes
+    start_indices strides symbolic_zeros unroll weak_type window_dilation window_dimensions window_strides y""".split()
 )
 _USUAL_VALUES = {"num_streams": 1}
 
@@ -112,6 +112,10 @@ def _oddity(node: Node) -> str | None:
 def size_of(shape: Iterable[Any]) -> float:
     """A symbolic size counts as large."""
     return math.prod(math.inf if jax.export.is_symbolic_dim(size) else size for size in shape)
+
+
+def bytes_of(values: Iterable[Any]) -> float:
+    return sum(size_of(value.shape) * getattr(value.dtype, "itemsize", 8) for value in values)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -239,7 +243,7 @@ def _is_plain_call(equation: Any) -> bool:
     return not (placed or any(params["in_layouts"]) or any(params["out_layouts"]))
 
 
-def _is_jaxs_own(jaxpr: Any) -> bool:
+def is_jaxs_own(jaxpr: Any) -> bool:
     return Path(jaxpr.debug_info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
 
 
@@ -261,7 +265,7 @@ class _Builder:
         values.update(zip(jaxpr.invars, inputs))
         calls = Counter(id(one.params["jaxpr"]) for one in jaxpr.eqns if one.primitive.name == "jit")
         # JAX's own functions were traced for whoever called them first, so their lines are not this caller's.
-        borrows_line = caller is not None and _is_jaxs_own(jaxpr)
+        borrows_line = caller is not None and is_jaxs_own(jaxpr)
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [self._literal(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]

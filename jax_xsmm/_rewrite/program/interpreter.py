@@ -66,7 +66,7 @@ class Rewriter:
         jaxpr, _ = opened(jaxpr)
         if jaxpr not in self._relevant:
             self._relevant[jaxpr] = any(
-                not pattern.is_call or any(map(self.is_relevant, bodies_of(equation)))
+                not pattern.is_call or pattern.may_match(equation) or any(map(self.is_relevant, bodies_of(equation)))
                 for equation in jaxpr.eqns
                 for pattern in self.patterns.get(primitive_of(equation), ())
             )
@@ -84,10 +84,11 @@ class Rewriter:
             closed = self.kept(jaxpr, "without constants", lambda _, *arrays: inner(*arrays), inputs)
         return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
-    def run(self, graph: Graph, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, graph: Graph, arrays: Sequence[Any], settled: Mapping[Node, Replacement] | None = None) -> list[Any]:
+        """No pattern is asked about a node whose replacement is `settled`."""
         site, notes, replacements = Site(self, graph, set()), {}, {}
         for node in graph.nodes:
-            notes[node], found = self._ask_patterns(node, site)
+            notes[node], found = ([], settled[node]) if settled and node in settled else self._ask_patterns(node, site)
             if found:
                 replacements[node] = found
                 inside = graph.ancestors(found.outputs, set(found.inputs))

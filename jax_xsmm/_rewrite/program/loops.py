@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,16 @@ from jax_xsmm._rewrite.algebra.axes import View
 from jax_xsmm._rewrite.algebra.constants import as_mask, constant
 from jax_xsmm._rewrite.program.graph import Graph, Node, Value, bind, bodies_of, opened
 from jax_xsmm._rewrite.program.interpreter import LEFT, Rewriter
-from jax_xsmm._rewrite.program.offers import Declined
+from jax_xsmm._rewrite.program.offers import Declined, Replacement
 from jax_xsmm._rewrite.program.rules import known_function
 
 # These mean the same under vmap, at no more cost. Loops, branches, callbacks and `checkpoint` do not, and nor do the
 # derivative rules of users, which may have effects and must see each step's cotangent.
 _MOVABLE = frozenset(
     """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
-    convert_element_type copy cos cumsum div dot_general dynamic_slice eq erf erf_inv erfc exp
-    exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul name ne
-    neg not or pad pow pvary reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev round rsqrt
+    complex conj convert_element_type copy cos cumsum div dot_general dynamic_slice eq erf erf_inv erfc exp
+    exp2 expm1 floor gather ge gt imag integer_pow iota is_finite jit le log log1p logistic lt max min mul name ne
+    neg not or pad pow pvary real reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev round rsqrt
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze
     stack stop_gradient sub tanh transpose unstack xor""".split()
 )
@@ -159,12 +159,12 @@ class Steps:
     sequences: dict[Value, Callable[[], jax.Array]]  # With time as their first axis, and made when first asked for.
     final: dict[Value, jax.Array] = dataclasses.field(default_factory=dict)
 
-    def _part(self, outputs: Sequence[Value], carries: Sequence[Value] = (), effects: Sequence[Node] = ()) -> Graph:
+    def part(self, outputs: Sequence[Value], carries: Sequence[Value] = (), effects: Sequence[Node] = ()) -> Graph:
         return self.loop.body.part(outputs, {*self.fixed, *self.sequences, *carries}, effects)
 
     def compute(self, values: Sequence[Value]) -> list[jax.Array]:
         """For all steps at once. A value that is the same at every step gets no time axis."""
-        part = self._part(values)
+        part = self.part(values)
         arrays = [self.fixed[one] if one in self.fixed else self.sequences[one]() for one in part.inputs]
         return jax.vmap(
             lambda *arrays: self.rewriter.run(part, arrays),
@@ -199,15 +199,47 @@ class Steps:
 
     def scan(self, carries: Sequence[Value], ys: Sequence[Value], effects: Sequence[Node], reason: str) -> Any:
         """A loop over only these carries, which gives their final values and the sequences of `ys`."""
-        part = self._part([*(self.loop.next[carry] for carry in carries), *ys], carries, effects)
-        xs = [one for one in part.inputs if one not in self.fixed and one not in carries]
+        part = self.part([*(self.loop.next[carry] for carry in carries), *ys], carries, effects)
+        return Remainder(self.loop, self.rewriter, self.length, part, carries, reason).run(self.operands(part, carries))
 
-        def step(state: Sequence[jax.Array], slices: Sequence[jax.Array]) -> Any:
-            arrays = self.fixed | dict(zip(carries, state)) | dict(zip(xs, slices))
-            results = self.rewriter.run(part, [arrays[one] for one in part.inputs])
-            return results[: len(carries)], results[len(carries) :]
+    def operands(self, part: Graph, carries: Sequence[Value]) -> "Operands":
+        fixed = {index: self.fixed[one] for index, one in enumerate(part.inputs) if one in self.fixed}
+        others = {index: one for index, one in enumerate(part.inputs) if index not in fixed and one not in carries}
+        sequences = {index: self.sequences[one]() for index, one in others.items()}
+        return Operands(fixed, [self.initial[carry] for carry in carries], sequences)
 
-        sequences = [self.sequences[one]() for one in xs]
-        with jax.named_scope(LEFT + reason):
-            initial = [self.initial[carry] for carry in carries]
-            return jax.lax.scan(step, initial, sequences, self.length, self.loop.reverse, self.loop.unroll)
+
+class Operands(NamedTuple):
+    """Those of a `Remainder`. The keys are places among its part's inputs."""
+
+    fixed: dict[int, jax.Array]
+    initial: list[jax.Array]
+    sequences: dict[int, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Remainder:
+    """A loop over part of a body, which gives the carries' next values and then the sequences. It holds no array."""
+
+    loop: Loop
+    rewriter: Rewriter
+    length: int
+    part: Graph
+    carries: Sequence[Value]
+    reason: str
+
+    def run(
+        self, operands: Operands, more: Any = None, settle: Callable[[Any], Mapping[Node, Replacement]] = lambda _: {}
+    ) -> Any:
+        """`more` is scanned over too, and `settle` gives some nodes' replacements from a step's slices of it."""
+
+        def step(state: Sequence[jax.Array], slices: Any) -> Any:
+            carried, arrays = dict(zip(self.carries, state)), operands.fixed | slices[0]
+            inputs = [arrays[index] if index in arrays else carried[one] for index, one in enumerate(self.part.inputs)]
+            results = self.rewriter.run(self.part, inputs, settle(slices[1]))
+            return results[: len(self.carries)], results[len(self.carries) :]
+
+        with jax.named_scope(LEFT + self.reason):
+            # JAX takes a symbolic length only from a sequence.
+            xs = operands.sequences, more, jnp.zeros((self.length, 0))
+            return jax.lax.scan(step, operands.initial, xs, None, self.loop.reverse, self.loop.unroll)

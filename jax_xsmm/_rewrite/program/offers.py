@@ -6,7 +6,7 @@ So no pattern needs to know who else reads its intermediate values, except to ju
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -50,6 +50,8 @@ class Site:
     rewriter: "Rewriter"
     graph: Graph
     covered: set[Value]  # What the replacements of earlier nodes make, or pass through on the way.
+    # Complex values that those also make as reals, with one more axis for the two parts.
+    twins: dict[Value, Value] = dataclasses.field(default_factory=dict)
 
 
 class Pattern(NamedTuple):
@@ -58,5 +60,6 @@ class Pattern(NamedTuple):
     find: Callable[[Node, Site], Replacement]
     primitives: Sequence[str]
     needs_cpu: bool = True
-    is_call: bool = False  # Whether such a node matters only for what is inside it.
+    is_call: bool = False  # Whether such a node matters only for what is inside it,
+    may_match: Callable[[Any], bool] = lambda equation: False  # or if this quick test of its equation holds.
     is_rare: bool = False  # Whether most such nodes are something else, so that only a near miss is worth telling.

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jax_xsmm._core import activations
-from jax_xsmm._rewrite.program.graph import Graph, bodies_of, opened
+from jax_xsmm._rewrite.program.graph import Graph, bodies_of, is_jaxs_own, opened
 
 # Element-wise functions, whose custom derivatives are therefore known.
 _FUNCTIONS = *activations.FUNCTIONS.values(), jax.nn.relu6, jax.nn.softplus
@@ -96,3 +96,12 @@ def has_true_derivative(equation: Any) -> bool:
     An outline cannot tell, as `vmap` rearranges the axes inside both.
     """
     return _has_own_rule(equation) and _source_of_rule(equation) in _sources_of_true_rules()
+
+
+def holds_a_users_rule(equation: Any) -> bool:
+    """Whether it has a custom derivative that is not one of JAX's own `custom_jvp`s, itself or anywhere inside."""
+    if equation.primitive.name == "custom_jvp_call":
+        return not is_jaxs_own(opened(equation.params["call_jaxpr"])[0])
+    inside = (inner for body in bodies_of(equation) for inner in opened(body)[0].eqns)
+    is_custom = equation.primitive.name.startswith("custom_vjp") or "_prim" in equation.params
+    return is_custom or any(map(holds_a_users_rule, inside))

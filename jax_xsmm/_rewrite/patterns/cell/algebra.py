@@ -1,12 +1,16 @@
 """A loop's next states as polynomials in gates, products and the old states. Labels are the axes of a state."""
 
+import math
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from jax_xsmm._core.arguments import BFLOAT16
 from jax_xsmm._rewrite.algebra.axes import Part, View, earliest, factors, is_rounding
 from jax_xsmm._rewrite.algebra.constants import Mask, as_mask
-from jax_xsmm._rewrite.algebra.expand import Algebra, Product
+from jax_xsmm._rewrite.algebra.expand import Algebra, Applied, Product
 from jax_xsmm._rewrite.algebra.polynomial import Polynomial
+from jax_xsmm._rewrite.patterns.cell.rows import in_same_rows
 from jax_xsmm._rewrite.patterns.precision import compute_type
 from jax_xsmm._rewrite.program.graph import Node, Value
 from jax_xsmm._rewrite.program.interpreter import Rewriter
@@ -30,17 +34,26 @@ class CellAlgebra(Algebra):
         return not self.loop.sources(value) & self._own
 
     def is_read_only_where(self, view: View, mask: Mask) -> bool:
-        def selects(node: Node) -> bool:
-            if node.inputs.count(view.value) != 1:
+        """Whether its other rows reach no result, even by way of cells that are stacked on it."""
+        pending, seen = [view], {view}
+        while pending:
+            if (view := pending.pop()).value in self.graph.returned:
                 return False
-            if node.name == "mul":
-                return self._row_mask(view.on(node.inputs[node.inputs[0] is view.value])) == mask
-            if node.name == "name":
-                return self.is_read_only_where(view.on(node.outputs[0]), mask)
-            own = self._row_mask(view.on(node.inputs[0])) if node.name == "select_n" and len(node.inputs) == 3 else None
-            return own == (mask if node.inputs[-1] is view.value else mask.opposite)
+            for node in self.graph.readers[view.value]:
+                if not self._selects(view, node, mask):
+                    if (later := in_same_rows(view, node, self.feature)) is None:
+                        return False
+                    pending += set(later) - seen
+                    seen.update(later)
+        return True
 
-        return view.value not in self.graph.returned and all(map(selects, self.graph.readers[view.value]))
+    def _selects(self, view: View, node: Node, mask: Mask) -> bool:
+        if node.inputs.count(view.value) != 1:
+            return False
+        if node.name == "mul":
+            return self._row_mask(view.on(node.inputs[node.inputs[0] is view.value])) == mask
+        own = self._row_mask(view.on(node.inputs[0])) if node.name == "select_n" and len(node.inputs) == 3 else None
+        return own == (mask if node.inputs[-1] is view.value else mask.opposite)
 
     def computed(self, view: View, node: Node) -> Polynomial:
         if self.is_given(view.value):
@@ -59,9 +72,24 @@ class CellAlgebra(Algebra):
         flags, *cases = map(view.on, node.inputs)
         is_zero = [self.constant(case.value) == 0 for case in cases]
         mask = self._row_mask(flags)
-        if not mask or not any(is_zero) and not any(earliest(self.graph, case) in self._states for case in cases):
+        if not mask and is_zero[0] and flags.value.dtype == np.bool_ and not self.loop.sources(flags.value):
+            return self.expand(cases[1]) * self.expand(flags)  # Dropout, with one mask for all steps.
+        if not mask or not any(is_zero) and not any(map(self._is_state, cases)):
             raise Declined("its state is selected, but not reset to zero by a flag for each row")
         return self.expand(cases[0]) * mask.opposite + self.expand(cases[1]) * mask
+
+    def _is_state(self, view: View) -> bool:
+        """As it was, or after a reset."""
+        return set(self.expand(view).atoms(View | Applied | Product)) in [{state} for state in self._states]
+
+    def _without_dropout(self, left: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """And its factors that are the same at every step."""
+        if len(left.terms) != 1:
+            return left, Polynomial.of(1)
+        ((number, atoms),) = left
+        fixed = [atom for atom in atoms if isinstance(atom, View) and not self.loop.sources(atom.value)]
+        rest = math.prod((atom for atom in atoms if atom not in fixed), start=Polynomial.of(1))
+        return rest, math.prod(map(Polynomial.of, fixed), start=Polynomial.of(number))
 
     def _given(self, view: View, node: Node) -> Polynomial:
         """Sums and products of inputs are opened, so that the kernels can take an input instead of its projection."""
@@ -93,8 +121,12 @@ class CellAlgebra(Algebra):
             size, is_given = self._features(piece), self.is_given(piece.value)
             if not is_given and size not in map(self._features, self._states):
                 raise Declined("it multiplies only part of its state")
-            factor = earliest(self.graph, piece) if is_given else self.expand(piece)
-            total, first = total + Product(factor, kernel, range(first, first + size)), first + size
+            rows, first = range(first, first + size), first + size
+            if is_given:
+                total += Product(earliest(self.graph, piece), kernel, rows)
+            else:
+                operand, scale = self._without_dropout(self.expand(piece))
+                total += Product(operand, kernel, rows, scale)
         return total
 
     def _features(self, view: View) -> int:

@@ -23,10 +23,20 @@ def _member(match: Match, weights: Arrays, data: Arrays, initial: States) -> tup
     """The states at every step, and the last ones, for one set of weights."""
     cell, algebra = match.cell, match.algebra
     x, kernel = data.get("x"), weights.get("kernel")
-    if "added" in data:
-        projected = None if x is None else dense(x, weights["kernel"], dtype=algebra.compute, out_dtype=FLOAT32)
-        x, kernel = total(projected, data["added"]), None
-    arrays = present(x=x) | only(data, "resets", "mask", "attention") | only(weights, "bias", "recurrent_bias")
+
+    def projected(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return dense(x, kernel, dtype=algebra.compute, out_dtype=FLOAT32)
+
+    if "x_0" in data:
+        gates = [projected(data[f"x_{gate}"], weights[f"kernel_{gate}"]) for gate in range(cell.gates)]
+        x = total(jnp.concatenate(gates, -1), data.get("added"))
+    elif "added" in data:
+        x, kernel = total(None if x is None else projected(x, weights["kernel"]), data["added"]), None
+    arrays = (
+        present(x=x) | only(data, "resets", "mask", "attention", "factors") | only(weights, "bias", "recurrent_bias")
+    )
+    if "dropout" in data:
+        arrays["dropout"] = data["dropout"][0]
     arrays |= {f"initial_{name}": state for name, state in zip(cell.states, initial)}
     if cell.peepholes:
         arrays["peepholes"] = weights["peepholes"].reshape(cell.peepholes, algebra.hidden)
@@ -47,10 +57,11 @@ def _ensemble(match: Match, operands: Operands, flags: Arrays, initial: States) 
     members = [operands.sequence[1 + axis] for axis in mapped]
     weights = {name: jax.lax.squeeze(one, shared) for name, one in operands.weights(initial[-1].shape[-1]).items()}
     weights = {name: jnp.broadcast_to(one, (*members, *one.shape[len(members) :])) for name, one in weights.items()}
+    own = present(attention=operands.attention(), dropout=operands.dropout(initial[-1].shape[-1]))
     function: Any = functools.partial(_member, match)
     for count, axis in reversed(list(enumerate(mapped))):
         function = jax.vmap(function, (0, 1 + axis - count, axis - count), (1 + axis - count, axis - count))
-    return function(weights, operands.data() | present(attention=operands.attention()) | flags, initial)
+    return function(weights, operands.data() | own | flags, initial)
 
 
 def _resets(entering: jax.Array | None, leaving: jax.Array | None, reverse: bool) -> jax.Array | None:
@@ -64,27 +75,49 @@ def _zeroed(where: jax.Array, states: States) -> States:
     return [jnp.where(where[..., None], 0, state) for state in states]
 
 
-def _repeated_where(skipped: jax.Array, initial: jax.Array, outputs: jax.Array, reverse: bool) -> jax.Array:
-    def step(last: jax.Array, slices: Any) -> tuple[jax.Array, jax.Array]:
-        return (jnp.where(slices[0][..., None], last, slices[1]),) * 2
+def _scaled(factors: jax.Array, states: States) -> States:
+    return [cast(state * factors[..., None], state.dtype) for state in states]
 
-    start, *_ = vary_together([cast(initial, outputs.dtype), outputs, skipped])
-    return jax.lax.scan(step, start, (skipped, outputs), reverse=reverse)[1]
+
+def _factors(entering: jax.Array | None, leaving: jax.Array | None, reverse: bool) -> jax.Array | None:
+    """The operation's `factors`, which act as a step is entered."""
+    if leaving is None:
+        return entering
+    ones = jnp.ones_like(leaving[:1])
+    shifted = jnp.concatenate([leaving[1:], ones] if reverse else [ones, leaving[:-1]])
+    return shifted if entering is None else entering * shifted
+
+
+def _repeated_where(
+    skipped: jax.Array, resets: jax.Array | None, initial: jax.Array, outputs: jax.Array, reverse: bool
+) -> jax.Array:
+    def step(last: jax.Array, slices: Any) -> tuple[jax.Array, jax.Array]:
+        skipped, reset, output = slices
+        (last,) = [last] if reset is None else _zeroed(reset, [last])
+        return (jnp.where(skipped[..., None], last, output),) * 2
+
+    start, *_ = vary_together([cast(initial, outputs.dtype), outputs, skipped, *present(resets=resets).values()])
+    return jax.lax.scan(step, start, (skipped, resets, outputs), reverse=reverse)[1]
 
 
 def _run(match: Match, operands: Operands, initial: States) -> tuple[States, States, States]:
     """The new states at every step, the same as they are carried on, and the last that are."""
     reverse = match.algebra.loop.reverse
     entering, leaving, skipped = map(operands.zeros_of, (match.entering, match.leaving, match.taken))
+    before, after = map(operands.factors_of, (match.entering, match.leaving))
+    if entering is not None and skipped is not None and not match.resets_skipped:
+        entering &= ~skipped
     # No reset of the operation's lies beyond the last position.
     if reverse and entering is not None:
         initial = _zeroed(entering[-1], initial)
     flags = present(resets=_resets(entering, leaving, reverse), mask=None if skipped is None else ~skipped)
-    outputs, final = _ensemble(match, operands, flags, initial)
+    outputs, final = _ensemble(match, operands, flags | present(factors=_factors(before, after, reverse)), initial)
     if not reverse and leaving is not None:
         final = _zeroed(leaving[-1], final)
     if skipped is not None:
-        return outputs, [_repeated_where(skipped, *pair, reverse) for pair in zip(initial, outputs)], final
+        return outputs, [_repeated_where(skipped, entering, *pair, reverse) for pair in zip(initial, outputs)], final
+    if after is not None:
+        return outputs, _scaled(after, outputs), _scaled(after[0 if reverse else -1], final)
     return outputs, outputs if leaving is None else _zeroed(leaving, outputs), final
 
 

@@ -28,9 +28,15 @@ class Match:
     filling: Filling
     projection: Polynomial  # A product, of which only the kernel counts; or 0.
     states: dict[Value, Polynomial]  # Each carry's new value, in the cell's order.
-    entering: Mask | None  # The rows whose state is not reset as it enters a step,
-    leaving: Mask | None  # and as it leaves one.
+    entering: Mask | View | None  # What each row's state is multiplied by as it enters a step,
+    leaving: Mask | View | None  # and as it leaves one.
     taken: Mask | None  # The steps that are not skipped.
+    resets_skipped: bool = False  # Whether `entering` acts on those that are, too.
+
+    @property
+    def dropouts(self) -> list[Polynomial]:
+        """What each gate multiplies its recurrent product's operand by."""
+        return [next((one.scale for one in own.atoms(Product)), Polynomial.of(1)) for own in self.operands("recurrent")]
 
     def operands(self, name: str) -> list[Polynomial]:
         """What fills the holes of this name, in order."""
@@ -53,12 +59,12 @@ class Match:
         """All that the operation reads, in the order that the algebra met them."""
         names = "input", "recurrent", "recurrent_bias", "peephole", "attention"
         sums = [*(one for name in names for one in self.operands(name)), self.projection]
-        offsets = {view for one in sums for view in one.atoms(View)}
+        offsets = {view for one in sums + self.dropouts for view in one.atoms(View)}
         products = [product for one in sums for product in one.atoms(Product)]
         return [
             *(view for view in self.algebra.expanded if view in offsets),
             *(view for one in products for view in (one.left, one.kernel) if isinstance(view, View)),
-            *(mask.flags for mask in (self.entering, self.leaving, self.taken) if mask),
+            *(one.flags if isinstance(one, Mask) else one for one in (self.entering, self.leaving, self.taken) if one),
         ]
 
 
@@ -82,23 +88,53 @@ def _without_mask(old: Sequence[Polynomial], new: Sequence[Polynomial]) -> tuple
     return None, new
 
 
+def _row_factors(algebra: CellAlgebra, polynomials: Sequence[Polynomial]) -> list[Mask | View]:
+    """The masks, and then the other numbers, that each step has for each row."""
+    masks = dict.fromkeys(mask for one in polynomials for mask in one.atoms(Mask))
+    atoms = {view for one in polynomials for view in one.atoms(View) if algebra.feature not in view.labels}
+    given = (view for view in algebra.expanded if view in atoms and algebra.is_given(view.value))
+    return [*masks, *(view for view in given if algebra.loop.sources(view.value))]
+
+
+def _without_leaving(
+    algebra: CellAlgebra, new: Sequence[Polynomial]
+) -> tuple[Mask | View | None, Sequence[Polynomial]]:
+    for factor in _row_factors(algebra, new[:1]):
+        parts = [one.divided(factor) for one in new]
+        if not any(rest for _, rest in parts):
+            return factor, [quotient for quotient, _ in parts]
+    return None, new
+
+
 def _match(algebra: CellAlgebra, carries: Sequence[Value]) -> Match:
     old = [Polynomial.of(View.whole(carry)) for carry in carries]
-    new: Sequence[Polynomial] = [algebra.expand(View.whole(algebra.loop.next[carry])) for carry in carries]
-    taken, new = _without_mask(old, new)
-    leaving, new = (None, new) if taken else _without_mask([Polynomial()] * len(old), new)
-    masks = dict.fromkeys(mask for one in algebra.expanded.values() for mask in one.atoms(Mask) if not taken)
+    whole = [algebra.expand(View.whole(algebra.loop.next[carry])) for carry in carries]
+    for entering in None, *_row_factors(algebra, list(algebra.expanded.values())):
+        entered = [state * (entering or 1) for state in old]
+        taken, new = _without_mask(old, whole)
+        if resets_skipped := not taken and isinstance(entering, Mask):
+            taken, new = _without_mask(entered, whole)
+        leaving, new = (None, new) if taken else _without_leaving(algebra, new)
 
-    # The kernels can project the output of a cell that has a state beside it.
-    is_projected = len(carries) == 2 and isinstance(getattr(new[-1].atom, "left", None), Polynomial)
-    unprojected, projection = ([new[0], new[1].atom.left], new[1]) if is_projected else (new, Polynomial())
-    for entering, (cell, states) in itertools.product([None, *masks], cell_templates()):
-        if len(states) == len(carries):
-            known = {Hole(name): state * (entering or 1) for name, state in zip(cell.states, old)}
-            pairs = list(zip(states, unprojected))
-            if filling := templates.match(pairs, known, lambda *term: _fits(algebra, *term), algebra.rounds):
-                return Match(algebra, cell, filling, projection, dict(zip(carries, new)), entering, leaving, taken)
+        # The kernels can project the output of a cell that has a state beside it.
+        is_projected = len(carries) == 2 and isinstance(getattr(new[-1].atom, "left", None), Polynomial)
+        unprojected, projection = ([new[0], new[1].atom.left], new[1]) if is_projected else (new, Polynomial())
+        for cell, states in cell_templates():
+            if len(states) == len(carries):
+                known, pairs = dict(zip(map(Hole, cell.states), entered)), list(zip(states, unprojected))
+                if filling := templates.match(pairs, known, lambda *term: _fits(algebra, *term), algebra.rounds):
+                    flags = entering, leaving, taken, resets_skipped and taken is not None
+                    return _checked(Match(algebra, cell, filling, projection, dict(zip(carries, new)), *flags))
     raise Declined(_why_not(algebra))
+
+
+def _checked(match: Match) -> Match:
+    scales = [{one.scale for one in own.atoms(Product)} for own in match.operands("recurrent")]
+    if any(len(own) > 1 for own in scales) or any(
+        one.scale != Polynomial.of(1) for one in match.projection.atoms(Product)
+    ):
+        raise Declined("a gate multiplies its state under several dropout masks, or its projection has one")
+    return match
 
 
 def _why_not(algebra: CellAlgebra) -> str:

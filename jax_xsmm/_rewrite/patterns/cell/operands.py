@@ -67,7 +67,11 @@ class Operands:
         """What is the same at every step, and in every row of a member."""
         match, lefts = self._match, self._lefts()
         blocks = [self._kernel([self._products_of(left, one) for one in self._inputs], left[1]) for left in lefts]
-        return present(
+        own = {
+            f"kernel_{gate}": self._kernel([self._products_of(left, self._inputs[gate])], left[1])
+            for gate, left in enumerate(self._lefts_of_gates)
+        }
+        return own | present(
             kernel=_joined(blocks, -2) if blocks else None,
             recurrent_kernel=self._kernel(match.operands("recurrent"), h_size),
             projection=self._kernel([match.projection], self._algebra.hidden) if match.projection else None,
@@ -78,13 +82,18 @@ class Operands:
 
     def data(self) -> Arrays:
         """`x`, all that the gates multiply, side by side; and whatever else is `added` to them."""
-        xs = [self._read(left, self._algebra.feature) for left, _ in self._lefts()]
-        xs = [jnp.broadcast_to(x, (*x.shape[:-1], size)) for x, (_, size) in zip(xs, self._lefts())]
+
+        def read(left: View, size: int) -> jax.Array:
+            x = self._read(left, self._algebra.feature)
+            return jnp.broadcast_to(x, (*x.shape[:-1], size))
+
+        xs = [read(*left) for left in self._lefts()]
+        own = {f"x_{gate}": read(*left) for gate, left in enumerate(self._lefts_of_gates)}
         offsets = [one.where(lambda atom: isinstance(atom, View)) for one in self._inputs]
         added = self._offsets([one - one.where(self._is_bias) for one in offsets])
-        if not xs and added is None:
+        if not xs and not own and added is None:
             added = jnp.zeros((len(self._inputs) * self._algebra.hidden,), FLOAT32)
-        data = present(x=_joined(xs, -1) if xs else None, added=added)
+        data = own | present(x=_joined(xs, -1) if xs else None, added=added)
         return {name: jnp.broadcast_to(one, (*self.sequence, one.shape[-1])) for name, one in data.items()}
 
     def attention(self) -> jax.Array | None:
@@ -93,9 +102,24 @@ class Operands:
         array = evaluate(self._match.operands("attention")[0], self._read, self._match.views())
         return jnp.broadcast_to(0.0 if array is None else array, self.sequence)
 
-    def zeros_of(self, mask: Mask | None) -> jax.Array | None:
+    def dropout(self, size: int) -> jax.Array | None:
+        """With one step."""
+        scales = self._match.dropouts
+        if set(scales) == {Polynomial.of(1)}:
+            return None
+        order, shape = self._match.views(), (1, *self.sequence[1:], size)
+        arrays = [evaluate(one, lambda view: self._read(view, self._algebra.feature), order) for one in scales]
+        return jnp.stack(
+            [jnp.broadcast_to(one, shape) for one in arrays[: 1 if len(set(scales)) == 1 else None] if one is not None],
+            -2,
+        )
+
+    def factors_of(self, factor: Mask | View | None) -> jax.Array | None:
+        return jnp.broadcast_to(cast(self._read(factor), FLOAT32), self.sequence) if isinstance(factor, View) else None
+
+    def zeros_of(self, mask: Mask | View | None) -> jax.Array | None:
         """True where the mask is 0."""
-        if mask is None:
+        if not isinstance(mask, Mask):
             return None
         flags = cast(self._read(mask.flags), np.dtype(bool))
         return jnp.broadcast_to(~flags if mask.when else flags, self.sequence)
@@ -104,9 +128,17 @@ class Operands:
         is_fixed = isinstance(atom, View) and not self._algebra.loop.sources(atom.value)
         return is_fixed and set(atom.labels) <= {self._algebra.feature, *self.members}
 
+    @functools.cached_property
+    def _lefts_of_gates(self) -> list[tuple[View, int]]:
+        """If each gate has an input of its own, as under Keras's dropout. One kernel for all would be mostly zeros."""
+        lefts = [[(one.left, len(one.rows)) for one in own.atoms(Product)] for own in self._inputs]
+        distinct = list(dict.fromkeys(own[0] for own in lefts if len(own) == 1))
+        return distinct if len(distinct) == len(lefts) > 1 else []
+
     def _lefts(self) -> list[tuple[View, int]]:
-        """The inputs that are multiplied, each with its number of features."""
-        return list(dict.fromkeys((one.left, len(one.rows)) for own in self._inputs for one in own.atoms(Product)))
+        """Otherwise the inputs that are multiplied. Each comes with its number of features."""
+        lefts = ((one.left, len(one.rows)) for own in self._inputs for one in own.atoms(Product))
+        return [] if self._lefts_of_gates else list(dict.fromkeys(lefts))
 
     @staticmethod
     def _products_of(left: tuple[View, int], sums: Polynomial) -> Polynomial:

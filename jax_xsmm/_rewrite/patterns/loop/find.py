@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jax_xsmm._core.machine import always_native
+from jax_xsmm._rewrite.patterns.linear.loop import may_be_linear
 from jax_xsmm._rewrite.patterns.loop.memory import steps_that_fit
 from jax_xsmm._rewrite.patterns.loop.plan import gains, plan_for
 from jax_xsmm._rewrite.patterns.loop.run import run, run_in_chunks
@@ -31,10 +32,9 @@ def _function(loop: Loop, rewriter: Rewriter, body: Any) -> Callable[..., list[j
         raise Declined("a few of its steps at once would take too much memory")
 
     def function(rewriter: Rewriter, *arrays: Any) -> list[jax.Array]:
-        if most < length:
-            state, ys = run_in_chunks(plan, rewriter, *loop.divide(arrays), int(most))
-        else:
-            state, ys = run(plan, rewriter, *loop.divide(arrays), loop.length)
+        consts, initial, xs = loop.divide(arrays)
+        whole = functools.partial(run, plan, rewriter, consts)
+        state, ys = run_in_chunks(whole, initial, xs, loop.length, most, loop.reverse)
         return [*state, *ys]
 
     def traced_once(*arrays: Any) -> list[jax.Array]:
@@ -52,7 +52,7 @@ def _relevant(site: Site, body: Any) -> Any:
 
 def find_loop(node: Node, site: Site) -> Replacement:
     """`lax.scan(lambda h, x: (jnp.tanh(x @ kernel + h @ recurrent_kernel), h), h, xs)`"""
-    body = _relevant(site, node.params["jaxpr"])
+    body = node.params["jaxpr"] if may_be_linear(node.equation) else _relevant(site, node.params["jaxpr"])
     return Replacement(node.inputs, node.outputs, _function(Loop.of_scan(node, site.graph), site.rewriter, body))
 
 

@@ -1,17 +1,23 @@
 """Which parts of a loop are solved for all steps at once."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._rewrite.algebra.axes import View, depth_labels, factors
 from jax_xsmm._rewrite.patterns.cell.match import Match, match_cell
-from jax_xsmm._rewrite.program.graph import Node, Value, size_of
+from jax_xsmm._rewrite.patterns.linear.loop import Linear, match_linear
+from jax_xsmm._rewrite.patterns.loop.fixed_weights import MOST_ROWS, FixedWeights, fixed_weights_among
+from jax_xsmm._rewrite.program.graph import Node, Value, bytes_of, size_of
 from jax_xsmm._rewrite.program.interpreter import Rewriter
-from jax_xsmm._rewrite.program.loops import IMMOVABLE, Loop
+from jax_xsmm._rewrite.program.loops import IMMOVABLE, SCANNED, Loop
 from jax_xsmm._rewrite.program.offers import Declined
 
-_MOST_ROWS = 128  # Of a step's product. With more it is efficient as it is, and its operands are better left in cache.
+_FEWEST_LINEAR_STATES = 16  # XLA compiles a narrower loop whole.
+_WIDEST_LINEAR_STATE = (
+    4  # Times the loop's own sequences. A wider one is better left in cache than stored for all steps.
+)
 
 
 @dataclasses.dataclass
@@ -19,9 +25,10 @@ class Plan:
     """Stages that are solved for all steps, one after another, and then one loop for the rest."""
 
     loop: Loop
-    stages: list[tuple[Sequence[Value], Match | None]]
+    stages: list[tuple[Sequence[Value], Match | Linear | None]]
     hoisted: list[Value]
     reason: str
+    fixed_weights: list[FixedWeights] = dataclasses.field(default_factory=list)  # In the remaining loop.
 
     @property
     def solved(self) -> int:
@@ -73,11 +80,32 @@ def _is_worth_moving(loop: Loop, node: Node) -> bool:
     (result,), pair = node.outputs, factors(node, View.whole(node.outputs[0]), depth_labels(node))
     (weights,) = (view for view in pair if not loop.sources(view.value))
     rows = size_of(size for axis, size in enumerate(result.shape) if axis not in weights.labels)
-    return always_native.value or rows <= _MOST_ROWS
+    return always_native.value or rows <= MOST_ROWS
+
+
+def _linear_recurrences(loop: Loop, cells: Collection[Value]) -> dict[Value, Linear]:
+    """Those that follow from nothing but cells and each other, and whose states are needed at every step."""
+    found, solved = {}, loop.bits(cells)
+    for carries in loop.recurrences():
+        carry, own = carries[0], loop.bits(carries)
+        if loop.history[carry] & ~(solved | own | SCANNED) or carry in cells:
+            continue
+        is_worthwhile = size_of(carry.shape) >= _FEWEST_LINEAR_STATES
+        is_worthwhile &= bytes_of([carry]) <= _WIDEST_LINEAR_STATE * bytes_of({*loop.xs, *loop.ys})
+        if not recurs(loop, carries):
+            solved |= own
+        elif len(carries) == 1 and (is_worthwhile or always_native.value):
+            with contextlib.suppress(Declined):
+                found[carry], solved = match_linear(loop, carry), solved | own
+    needed = loop.sources(*(y for y in loop.ys if loop.is_known(y, solved)))
+    for carry in loop.carries:
+        needed |= loop.history[carry] if carry in cells or needed & loop.bits([carry]) else 0
+    return {carry: linear for carry, linear in found.items() if needed & loop.bits([carry])}
 
 
 def plan_for(loop: Loop, rewriter: Rewriter) -> Plan:
-    cells, reason = {}, "its carry passes through no product"
+    cells: dict[Value, Match | Linear] = {}
+    reason, in_cells = "its carry passes through no product", list[Value]()
     for carries in loop.recurrences():
         try:
             if not recurs(loop, carries) or not (cell := match_cell(loop, carries, rewriter)):
@@ -87,9 +115,11 @@ def plan_for(loop: Loop, rewriter: Rewriter) -> Plan:
             if _is_needed_in_parts(loop, cell):
                 raise Declined("its gates are read outside the cell")
             cells[carries[0]] = cell
+            in_cells += carries
         except Declined as declined:
             reason = str(declined)
 
+    cells |= _linear_recurrences(loop, in_cells)
     plan, upstream = Plan(loop, [], [], reason), 0
     for first in cells:
         upstream |= loop.history[first]
@@ -109,10 +139,14 @@ def plan_for(loop: Loop, rewriter: Rewriter) -> Plan:
             plan.hoisted += (reader if reader and reader.name == "add" and is_outside(reader) else node).outputs
     read = loop.body.part(plan.inside(), {*plan.hoisted, *plan.provided}).inputs
     plan.hoisted = [value for value in plan.hoisted if value in read]
+    remaining = [node for node in loop.body.nodes if node in nodes and not is_outside(node)]
+    plan.fixed_weights = fixed_weights_among(loop, remaining, rewriter)
     return plan
 
 
 def gains(plan: Plan) -> bool:
     loop = plan.loop
     outside = loop.body.ancestors(y for y in loop.ys if loop.is_known(y, plan.solved))
-    return bool(plan.stages or plan.hoisted) or any(_is_worth_moving(loop, node) for node in outside)
+    return bool(plan.stages or plan.hoisted or plan.fixed_weights) or any(
+        _is_worth_moving(loop, node) for node in outside
+    )

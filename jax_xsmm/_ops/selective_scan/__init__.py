@@ -1,0 +1,1 @@
+"""The recurrence of a selective state-space layer, such as Mamba's."""

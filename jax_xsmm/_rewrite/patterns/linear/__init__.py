@@ -1,0 +1,1 @@
+"""Linear recurrences, in a `scan` or an `associative_scan`, and Mamba's layer round one."""

@@ -3,6 +3,8 @@
 TARGETS = {
     # Whole programs.
     "recurrent, float32": 2.0,
+    "linear recurrent, float32": 4.0,
+    "other cells, float32": 1.8,
     "mlp, float32": 1.3,
     "mlp, bfloat16": 1.6,
     "cnn, float32": 1.5,

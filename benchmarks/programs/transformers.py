@@ -28,13 +28,16 @@ def words(rows: int, length: int) -> jax.Array:
     return jnp.array([[ranks[word] for word in text[start : start + length]] for start in starts])
 
 
-def language_model(model: nn.Module, rows: int, length: int) -> Any:
+def language_model(model: nn.Module, tokens: jax.Array) -> Any:
     def loss(params: Any, tokens: jax.Array, key: jax.Array) -> jax.Array:
         logits: Any = model.apply(params, tokens[:, :-1], rngs={"dropout": key})
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    tokens = words(rows, length + 1)
     return loss, jax.jit(model.init)(KEY(), tokens[:, :-1]), (tokens, KEY())
+
+
+def of_words(model: nn.Module, rows: int, length: int) -> Any:
+    return language_model(model, words(rows, length + 1))
 
 
 class CausalAttention(nn.Module):
@@ -180,7 +183,7 @@ def equinox_policy() -> Any:
 
 MODELS = {"gpt": Gpt(), "gpt_dropout": Gpt(0.1), "llama": Llama()}
 PROGRAMS = {
-    f"{name}_{rows}x{length}": functools.partial(language_model, model, rows, length)
+    f"{name}_{rows}x{length}": functools.partial(of_words, model, rows, length)
     for name, model in MODELS.items()
     for rows, length in [(4, 256), (1, 1024)]
 } | {one.__name__: one for one in (vit_tiny, padded_encoder, haiku_policy, equinox_policy)}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from benchmarks.programs.catalogue import KINDS
+from benchmarks.programs.catalogue import KINDS, WITHOUT_TWINS
 from benchmarks.race import JAX, OURS, TORCH, Bench, Job, Row, answer, check
 
 # In a whole model, rounding flips the ReLUs that sit at their kink, and each flip moves the gradient.
@@ -23,7 +23,7 @@ def _race(kind: str, program: str, dtype: str, bench: Bench) -> Iterator[Row]:
     workers = {name: bench.worker(name, "programs") for name in (OURS, JAX)}
     twin, expected = bench.worker(TORCH, "twins"), answer(workers[JAX], program, "original")
     check(OURS, answer(workers[OURS], program, dtype), expected, TOLERANCES[dtype])
-    if twin.ask("supports", dtype):
+    if program not in WITHOUT_TWINS and twin.ask("supports", dtype):
         actual = answer(twin, program, dtype, *workers[JAX].ask("operands", program))
         tolerance = TWIN_TOLERANCES["dropout" if actual.pop("drops") else dtype]
         check(TORCH, actual, {"loss": expected["loss"]}, tolerance)

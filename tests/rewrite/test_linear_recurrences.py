@@ -152,6 +152,9 @@ LOOPS = {
     "the old state is shown": lambda a, b: lax.scan(lambda h, own: (affine(h, *own), jnp.sin(h)), b[0], (a, b)),
     "mapped": lambda a, b: jax.vmap(lambda a, b: in_loop(affine, b[0], a, b), 1)(a, b),
     "complex": _complex_loop,
+    "complex, by parts": lambda a, b: abs(
+        in_loop(lambda h, a, b: lax.complex(a * h.real + b, a * h.imag), 1j * b[0], a, b)[1]
+    ),
 }
 OTHER_LOOPS = {
     "a square": lambda a, b: in_loop(lambda h, a, b: a * h * h / 9 + b, b[0], a, b),
@@ -162,6 +165,10 @@ OTHER_LOOPS = {
     "its first row": lambda a, b: in_loop(lambda h, a, b: a * h[:1] + b, b[0], a, b),
     "a stopped gradient": lambda a, b: in_loop(lambda h, a, b: a * lax.stop_gradient(h) + b, b[0], a, b),
     "rounded": lambda a, b: in_loop(lambda h, b: h.astype(jnp.float16).astype(h.dtype) / 2 + b, b[0], b),
+    "conjugated": lambda a, b: abs(
+        in_loop(lambda h, a, b: lax.complex(a * h.real + b, -a * h.imag), 1j * b[0], a, b)[1]
+    ),
+    "parts that swap": lambda a, b: abs(in_loop(lambda h, a: lax.complex(a * h.imag, a * h.real), 1j * b[0], a)[1]),
     "a sum": lambda a, b: in_loop(jnp.add, b[0], b),
     "only the last state": lambda a, b: lax.scan(lambda h, own: (affine(h, *own), None), b[0], (a, b))[0],
 }

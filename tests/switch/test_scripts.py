@@ -45,7 +45,7 @@ def _as_users_have_it(monkeypatch):
     monkeypatch.delenv("JAX_XSMM_ALWAYS_NATIVE")
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", edits["EDITS"])
 def test_script(name, tmp_path):
     script = edits["FOLDER"] / f"{name}.py"

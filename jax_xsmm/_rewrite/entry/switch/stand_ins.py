@@ -281,9 +281,8 @@ def calling_rules(call: Function) -> Function:
     def stand_in(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if programs.is_right_in_loss():
             module = getattr(self.fun, "__module__", None) or ""
-            if module == call.__module__ or not module.startswith(
-                ("jax.", "jax_xsmm.")
-            ):  # `custom_gradient` is a user's.
+            is_custom_gradient = module == call.__module__  # JAX makes it, round a user's function.
+            if is_custom_gradient or not module.startswith(("jax.", "jax_xsmm.")):
                 return programs.run_custom_function(programs.name_of(self.fun), lambda: call(self, *args, **kwargs))
         return call(self, *args, **kwargs)
 

@@ -30,6 +30,12 @@ class Term:
     number: int = dataclasses.field(default=0, compare=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    name: str  # "real" or "imag".
+    view: View
+
+
 def terms_of(polynomial: Polynomial) -> list[Term]:
     return sorted(polynomial.atoms(Term), key=lambda term: term.number)
 
@@ -59,10 +65,22 @@ class StepAlgebra(Algebra):
             return flag if mask.when else ONE - flag
         return self.term(earliest(self.graph, view), False, steps)
 
+    def _joined(self, real: Polynomial, imaginary: Polynomial) -> Polynomial:
+        """Newer releases of JAX scale a complex number by a real one, or add one to it, part by part."""
+        for part in imaginary.atoms(_Part)[:1]:
+            scale, added = real.divided(_Part("real", part.view))
+            if part.name == "imag" and imaginary == scale * part and not scale.atoms(_Part) + added.atoms(_Part):
+                return with_flags_once(scale * self.expand(part.view) + added)
+        raise Declined("it treats the parts of a complex number differently")
+
     def computed(self, view: View, node: Node) -> Polynomial:
         types = [one.dtype for one in node.inputs]
         if node.name in _ARITHMETIC or node.name == "div" and self.constant(node.inputs[1]):
             return with_flags_once(super().computed(view, node))
+        if node.name in ("real", "imag"):
+            return Polynomial.of(_Part(node.name, view.on(node.inputs[0])))
+        if node.name == "complex":
+            return self._joined(*(self.expand(view.on(one)) for one in node.inputs))
         if node.name not in ("convert_element_type", "select_n", "not", "and", "or", "max"):
             raise Declined(f"it passes through {node.name}")
         first, *others = (self.expand(view.on(one)) for one in node.inputs)

@@ -2,12 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# An interpreter that has PyTorch. By default, PyTorch is installed beside the package.
+# An interpreter that has PyTorch and ONNX Runtime. By default, they are installed beside the package.
 TORCH_PYTHON ?= $(BIN)/python
 INSTALL ?= $(BIN)/pip install --no-compile
 EXTRAS ?= test,lint
 # What `make bench` runs, and a regular expression for the names of its cases.
-WORK ?= programs scripts layers hard_uses properties
+WORK ?= programs inference scripts layers hard_uses properties
 ONLY ?=
 # Kept between builds, and shared by environments, so that the kernels are compiled once.
 BUILD := build/extension
@@ -47,7 +47,8 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(TORCH_PYTHON) -c 'import torch' 2>/dev/null || $(TORCH_PYTHON) -m pip install torch==2.13.0
+	$(TORCH_PYTHON) -c 'import torch, onnx, onnxruntime' 2>/dev/null || \
+	  $(TORCH_PYTHON) -m pip install torch==2.13.0 onnx onnxruntime
 	$(BIN)/python -m benchmarks $(WORK) --only '$(ONLY)' --torch-python $(TORCH_PYTHON)
 
 # The model's tile products wait for each other in r15.

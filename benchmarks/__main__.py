@@ -14,7 +14,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.race import OURS, Bench, Job, Row
 from benchmarks.worker import ContenderError
 
-WORKS = "programs", "scripts", "layers", "hard_uses", "properties"
+WORKS = "programs", "inference", "scripts", "layers", "hard_uses", "properties"
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
         "--sweep", type=_positive, metavar="N", help="for layers and hard uses, N random shapes instead"
     )
     parser.add_argument("--profile", action="store_true", help="also print where each program's time goes")
-    parser.add_argument("--torch-python", type=_interpreter, default=sys.executable, help="the one that has PyTorch")
+    parser.add_argument("--torch-python", type=_interpreter, default=sys.executable, help="the one that has the peers")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     options = parser.parse_args()
     jobs = {

@@ -34,6 +34,14 @@ def as_one_vector(tree: Any) -> np.ndarray:
     return np.concatenate([to_host(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
 
+def by_path(weights: Any) -> Arrays:
+    """Without the name of Flax's collection."""
+    paths = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): one for path, one in jax.tree.leaves_with_path(weights)
+    }
+    return {path.removeprefix("params/").removeprefix("batch_stats/"): to_host(one) for path, one in paths.items()}
+
+
 def attention(function: Callable[..., jax.Array], case: Case) -> Callable[..., jax.Array]:
     return lambda open=None, **arrays: function(**arrays, mask=open, is_causal=case.variant == "causal")
 

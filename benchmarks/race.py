@@ -15,7 +15,7 @@ from benchmarks.inputs import Arrays
 from benchmarks.program import Program
 from benchmarks.worker import ContenderError, Worker
 
-OURS, JAX, TORCH = "ours", "jax", "torch"
+OURS, JAX, TORCH, ONNX = "ours", "jax", "torch", "onnx"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Bench(contextlib.ExitStack):
     def worker(self, name: str, contender: str) -> Worker:
         """A contender that does not start, as PyTorch where it is missing, is an error."""
         if (name, contender) not in self._workers:
-            worker = self.enter_context(Worker(contender, self._torch_python if name == TORCH else sys.executable))
+            worker = self.enter_context(
+                Worker(contender, self._torch_python if name in (TORCH, ONNX) else sys.executable)
+            )
             self.versions |= worker.ask("describe")
             self._workers[name, contender] = worker
         return self._workers[name, contender]

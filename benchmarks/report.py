@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.ceiling import core_count
-from benchmarks.race import JAX, OURS, TORCH, Row
+from benchmarks.race import JAX, ONNX, OURS, TORCH, Row
 from benchmarks.targets import TARGETS
 
-CONTENDERS = OURS, JAX, "scan", TORCH
+CONTENDERS = OURS, JAX, "scan", TORCH, ONNX
 COLUMNS = "work", "case", "unit", *CONTENDERS, "ratio", "ceiling"
 
 

@@ -8,6 +8,8 @@ TARGETS = {
     "mlp, float32": 1.3,
     "mlp, bfloat16": 1.6,
     "cnn, float32": 1.5,
+    "fine-tuning, float32": 1.5,
+    "forward passes, float32": 1.1,
     "transformer, float32": 1.35,
     "scripts, against accelerate by hand": 1.0,
     "scripts' first steps": 1 / 1.3,

@@ -9,20 +9,20 @@ import optax
 import jax_xsmm as jx
 from benchmarks.contenders.ours import describe as describe
 from benchmarks.inputs import Arrays
-from benchmarks.jax_program import as_one_vector, planned_bytes, to_host
+from benchmarks.jax_program import as_one_vector, by_path, planned_bytes, to_host
 from benchmarks.program import Program
+from benchmarks.programs import classifiers
 from benchmarks.programs.catalogue import PROGRAMS
 
 
-def operands(name: str) -> tuple[Arrays, list[np.ndarray]]:
-    """For its twin: the initial weights by their paths, and the other arrays bar random keys."""
+def operands(name: str) -> tuple[Arrays, Arrays, list[np.ndarray]]:
+    """For its twin: the initial weights and the fixed ones by their paths, and the other arrays bar random keys."""
     _, params, batch = PROGRAMS[name]()
-    paths = jax.tree.leaves_with_path(params)
-    weights = {jax.tree_util.keystr(path, simple=True, separator="/"): to_host(leaf) for path, leaf in paths}
+    fixed, *batch = batch if name in classifiers.PROGRAMS else ({}, *batch)
     arrays = [
         to_host(one) for one in jax.tree.leaves(batch) if not jax.dtypes.issubdtype(one.dtype, jax.dtypes.prng_key)
     ]
-    return {path.removeprefix("params/"): array for path, array in weights.items()}, arrays
+    return by_path(params), by_path(fixed), arrays
 
 
 def prepare(name: str, form: str) -> Program:
@@ -36,7 +36,7 @@ def prepare(name: str, form: str) -> Program:
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, results
 
-    carried = [params, optimizer.init(params)]
+    carried = [jax.tree.map(jax.numpy.copy, params), optimizer.init(params)]  # Programs may share their weights.
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carried, batch).compile()
 
     def train() -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks.programs import cnn, linear_recurrent, mlp, other_cells, recurrent, transformers
+from benchmarks.programs import classifiers, cnn, linear_recurrent, mlp, other_cells, recurrent, transformers
 
 KINDS: dict[str, Mapping[str, Callable[[], Any]]] = {
     "recurrent": recurrent.PROGRAMS,
@@ -11,6 +11,7 @@ KINDS: dict[str, Mapping[str, Callable[[], Any]]] = {
     "other cells": other_cells.PROGRAMS,
     "mlp": mlp.PROGRAMS,
     "cnn": cnn.PROGRAMS,
+    "fine-tuning": classifiers.PROGRAMS,
     "transformer": transformers.PROGRAMS,
 }
 PROGRAMS = {name: program for own in KINDS.values() for name, program in own.items()}

@@ -12,8 +12,8 @@ from benchmarks.inputs import Arrays
 
 
 class Layers:
-    def __init__(self, weights: Arrays) -> None:
-        self._weights, self._unused = weights, set(weights)
+    def __init__(self, trained: Arrays, fixed: Arrays) -> None:
+        self._weights, self._unused, self._fixed = trained | fixed, set(trained), set(fixed)
         self._made: dict[Any, Any] = {}
         self._trained: list[nn.Parameter] = []
         self.drops = False
@@ -41,7 +41,8 @@ class Layers:
 
     def weight(self, name: str, convert: Callable[[Tensor], Tensor] = Tensor.clone, member: Any = ()) -> Any:
         """None if there is no such weight. `member` picks one of an ensemble."""
-        return self.once((name, member), lambda: self.parameter(convert(self[name][member])) if name in self else None)
+        kind = Tensor.detach if name in self._fixed else self.parameter
+        return self.once((name, member), lambda: kind(convert(self[name][member])) if name in self else None)
 
     def linear(self, name: str, x: Tensor, member: Any = (), names: Sequence[str] = ("/kernel", "/bias")) -> Tensor:
         kernel = self.weight(name + names[0], lambda kernel: kernel.reshape(x.shape[-1], -1).T.contiguous(), member)
@@ -50,12 +51,16 @@ class Layers:
     def conv(self, name: str, x: Tensor, stride: int = 1, padding: Any = None, member: Any = ()) -> Tensor:
         """With channels last in memory. By default it pads to keep the size."""
         kernel = self.weight(f"{name}/kernel", lambda kernel: own_kernel(kernel, False), member)
-        padding, groups = kernel.shape[-1] // 2 if padding is None else padding, x.shape[1] // kernel.shape[1]
+        side, groups = self.once(name, lambda: (kernel.shape[-1], x.shape[1] // kernel.shape[1]))  # Never traced.
+        padding = side // 2 if padding is None else padding
         return functional.conv2d(x, kernel, self.weight(f"{name}/bias", member=member), stride, padding, 1, groups)
 
     def batch_norm(self, name: str, x: Tensor, training: bool = True) -> Tensor:
         running = self.once(name, lambda: (torch.zeros(x.shape[1]), torch.ones(x.shape[1])))
         return functional.batch_norm(x, *running, *self.affine(name), training=training)
+
+    def frozen_norm(self, name: str, x: Tensor) -> Tensor:
+        return functional.batch_norm(x, self.weight(f"{name}/mean"), self.weight(f"{name}/var"), *self.affine(name))
 
     def layer_norm(self, name: str, x: Tensor, member: Any = ()) -> Tensor:
         return functional.layer_norm(x, x.shape[-1:], *self.affine(name, member), eps=1e-6)

@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 
 POOLS = ("max_pool", "avg_pool")
 ROW_NORMS = ("layer_norm", "rms_norm", "group_norm")
-GROUPS = 8  # Of a group norm.
+GROUPS = 8  # Of a group norm, and of a grouped convolution.
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 SHORT_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8"}
 
@@ -63,7 +63,7 @@ class Case:
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.variant == "channels_first" else len(self.shape) - 1
+        return 1 if self.variant.endswith("channels_first") else len(self.shape) - 1
 
     @property
     def h_size(self) -> int:
@@ -73,7 +73,8 @@ class Case:
     def window(self) -> Window:
         *image, outputs, size, step = self.shape
         steps = {"dilated": (1, step, 1), "transposed": (1, 1, step)}.get(self.variant, (step, 1, 1))
-        return Window(tuple(image), outputs, size, *steps, outputs if self.variant == "depthwise" else 1)
+        groups = outputs if self.variant.startswith("depthwise") else GROUPS if self.variant == "grouped" else 1
+        return Window(tuple(image), outputs, size, *steps, groups)
 
 
 LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
@@ -125,9 +126,23 @@ LISTED_SHAPES: dict[tuple[str, str], list[Shape]] = {
         (1, 28, 28, 64, 64, 3, 1),
     ],
     ("conv", "first"): [(4, 224, 224, 3, 64, 7, 2), (32, 84, 84, 4, 32, 8, 4)],  # With no gradient of the image.
-    ("conv", "depthwise"): [(32, 16, 16, 128, 128, 3, 1)],
+    ("conv", "depthwise"): [
+        (32, 16, 16, 128, 128, 3, 1),
+        (8, 56, 56, 144, 144, 3, 2),
+        (8, 14, 14, 384, 384, 7, 1),
+        (2, 16, 28, 28, 64, 64, 3, 1),
+    ],
+    ("conv", "depthwise_channels_first"): [(8, 56, 56, 96, 96, 3, 1), (32, 14, 14, 256, 256, 5, 1)],
+    ("conv", "grouped"): [(16, 14, 14, 128, 128, 3, 1)],
+    ("conv", "filter"): [(8, 128, 128, 1, 1, 29, 1)],
     ("conv", "dilated"): [(16, 1024, 64, 64, 3, 4)],
-    ("conv", "transposed"): [(32, 8, 8, 128, 64, 4, 2)],
+    ("conv", "transposed"): [
+        (32, 8, 8, 128, 64, 4, 2),
+        (32, 32, 32, 64, 3, 4, 2),
+        (4, 64, 256, 1, 1024, 256),
+        (2, 8, 8, 8, 64, 32, 4, 2),
+        (2, 16, 16, 16, 32, 16, 2, 2),
+    ],
     ("max_pool", ""): [(32, 32, 32, 64, 64, 3, 2)],
     ("avg_pool", ""): [(32, 32, 32, 64, 64, 2, 2)],
     # T, N, C, H

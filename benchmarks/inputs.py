@@ -84,11 +84,12 @@ def _conv(case: Case, draw: _Draw) -> Arrays:
     for tap in np.ndindex(kernel.shape[:-2]):
         first = padded[:, *(slice(place * window.dilation, None, window.stride) for place in tap)]
         pixels = first[:, *map(slice, window.result[1:-1])]
-        before_relu = before_relu + (
-            pixels * kernel[tap][0] if window.groups > 1 else np.tensordot(pixels, kernel[tap], 1)
-        )
-    name = "image" if case.variant == "first" else "x"
-    return {name: x, "kernel": kernel, "bias": bias, "cotangent": draw.relu_cotangent(before_relu)}
+        groups = zip(np.split(pixels, window.groups, -1), np.split(kernel[tap], window.groups, -1))
+        before_relu = before_relu + np.concatenate([np.tensordot(*pair, 1) for pair in groups], -1)
+    images = {"image" if case.variant == "first" else "x": x, "cotangent": draw.relu_cotangent(before_relu)}
+    if case.variant.endswith("channels_first"):
+        images = {name: np.moveaxis(image, -1, 1).copy() for name, image in images.items()}
+    return images | {"kernel": kernel, "bias": bias}
 
 
 def _batch_norm(case: Case, draw: _Draw) -> Arrays:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import Case
+from benchmarks.cases import Case, Window
 from benchmarks.inputs import NOT_DIFFERENTIATED, Arrays, stored_type
 from benchmarks.program import Program
 
@@ -44,6 +44,15 @@ def by_path(weights: Any) -> Arrays:
 
 def attention(function: Callable[..., jax.Array], case: Case) -> Callable[..., jax.Array]:
     return lambda open=None, **arrays: function(**arrays, mask=open, is_causal=case.variant == "causal")
+
+
+def conv_with_channels_first(window: Window) -> Callable[..., jax.Array]:
+    def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        steps, padding, axes = [window.stride] * 2, [(window.padding,) * 2] * 2, ("NCHW", "HWIO", "NCHW")
+        y = jax.lax.conv_general_dilated(x, kernel, steps, padding, None, None, axes, window.groups)
+        return jax.nn.relu(y + bias[:, None, None])
+
+    return layer
 
 
 def call_program(call: Callable[[], Any]) -> Program:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jax_xsmm as jx
 from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case, Window
 from benchmarks.inputs import EPSILON, Arrays
-from benchmarks.jax_program import attention, jit_program, to_device
+from benchmarks.jax_program import attention, conv_with_channels_first, jit_program, to_device
 from benchmarks.program import Program
 
 
@@ -35,6 +35,8 @@ def operation(case: Case) -> Callable[..., jax.Array]:
         return attention(jx.dot_product_attention, case)
     if case.kind == "dense":
         return partial(jx.dense, activation="relu")
+    if case.kind == "conv" and case.channel_axis == 1:
+        return jx.accelerate(conv_with_channels_first(case.window))
     if case.kind == "conv":
         return partial(_conv, case.window)
     if case.kind in POOLS:

@@ -64,9 +64,10 @@ def _to_tensor(case: Case, name: str, array: np.ndarray) -> torch.Tensor:
     """In PyTorch's own layout and memory. Channels-last data stays so, behind an NCHW view."""
     tensor = torch.tensor(array, dtype=getattr(torch, stored_type(case, name)))
     if case.kind == "conv" and name == "kernel":
-        return own_kernel(tensor, case.variant == "transposed")
+        kernel = own_kernel(tensor, case.variant == "transposed")
+        return kernel.clone(memory_format=torch.contiguous_format) if case.channel_axis == 1 else kernel
     if case.kind == "conv" or case.kind in POOLS:
-        return tensor.movedim(-1, 1) if tensor.ndim > 1 else tensor
+        return tensor.movedim(-1, 1) if tensor.ndim > 1 and case.channel_axis != 1 else tensor
     if name.endswith(("kernel", "projection")):
         return tensor.T.contiguous()
     return tensor.movedim(case.channel_axis, 1) if case.kind.endswith("_norm") and tensor.ndim > 1 else tensor
@@ -78,7 +79,7 @@ def _to_array(case: Case, name: str, tensor: torch.Tensor) -> np.ndarray:
         transposed, space = case.variant == "transposed", tuple(range(2, array.ndim))
         return np.flip(array, space).transpose(*space, 0, 1) if transposed else array.transpose(*space, 1, 0)
     if case.kind == "conv" or case.kind in POOLS:
-        return np.moveaxis(array, 1, -1) if array.ndim > 1 else array
+        return np.moveaxis(array, 1, -1) if array.ndim > 1 and case.channel_axis != 1 else array
     if name.endswith(("kernel", "projection")):
         return array.T
     return np.moveaxis(array, 1, case.channel_axis) if case.kind.endswith("_norm") and array.ndim > 1 else array
@@ -112,7 +113,8 @@ def _conv(case: Case, tensors: Tensors) -> Forward:
     operands = tensors["image" if case.variant == "first" else "x"], tensors["kernel"], tensors["bias"]
     if case.variant == "transposed":
         padding = window.size - 1 - window.padding
-        return lambda: functional.conv_transpose2d(*operands, window.input_dilation, padding).relu_()
+        spread = getattr(functional, f"conv_transpose{window.axes}d")
+        return lambda: spread(*operands, window.input_dilation, padding).relu_()
     convolve = getattr(functional, f"conv{window.axes}d")
     return lambda: convolve(*operands, window.stride, window.padding, window.dilation, window.groups).relu_()
 

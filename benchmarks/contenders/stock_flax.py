@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.cases import GATES, GROUPS, POOLS, ROW_NORMS, Case
 from benchmarks.contenders import hoisted_scan
 from benchmarks.inputs import EPSILON, Arrays, join_blocks
-from benchmarks.jax_program import Tree, attention, jit_program, to_device
+from benchmarks.jax_program import Tree, attention, conv_with_channels_first, jit_program, to_device
 from benchmarks.program import Program
 
 CELLS = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell, "rnn": nn.SimpleCell}
@@ -46,6 +46,8 @@ def prepare(case: Case, inputs: Arrays) -> Program:
         return jit_program(attention(jax.nn.dot_product_attention, case), arrays, case.mode)
     if case.kind in ROW_NORMS:
         return jit_program(partial(_row_norm, case), arrays, case.mode)
+    if case.kind == "conv" and case.channel_axis == 1:
+        return jit_program(conv_with_channels_first(case.window), arrays, case.mode)
     if case.kind == "conv" or case.kind in POOLS:
         return jit_program(partial(_pool if case.kind in POOLS else _conv, case), arrays, case.mode)
     return jit_program(_dense if case.kind == "dense" else partial(_batch_norm, case), arrays, case.mode)

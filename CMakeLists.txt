@@ -17,10 +17,10 @@ find_package(nanobind CONFIG REQUIRED)
 add_subdirectory(ffi)
 
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  ffi/module.cc ffi/xla/call.cc ffi/xla/kernel_operand.cc ffi/xla/targets.cc
-  ffi/xla/attention_handlers.cc ffi/xla/batch_norm_handlers.cc ffi/xla/brgemm_handler.cc ffi/xla/dense_handlers.cc
-  ffi/xla/random_handler.cc ffi/xla/recurrent_handlers.cc ffi/xla/row_norm_handlers.cc ffi/xla/scan_handlers.cc
-  ffi/xla/window_handlers.cc)
+  ffi/module.cc ffi/xla/activation.cc ffi/xla/call.cc ffi/xla/kernel_operand.cc ffi/xla/targets.cc
+  ffi/xla/attention_handlers.cc ffi/xla/batch_norm_handlers.cc ffi/xla/brgemm_handler.cc ffi/xla/chain_handlers.cc
+  ffi/xla/dense_handlers.cc ffi/xla/random_handler.cc ffi/xla/recurrent_handlers.cc ffi/xla/row_norm_handlers.cc
+  ffi/xla/scan_handlers.cc ffi/xla/window_handlers.cc)
 target_include_directories(_extension SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_compile_definitions(_extension PRIVATE JAX_XSMM_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(_extension PRIVATE layers)

@@ -7,8 +7,8 @@ add_library(layers STATIC
   layers/attention/backward.cc layers/attention/blocks.cc layers/attention/forward.cc layers/attention/short_heads.cc
   layers/batch_norm/batch_norm.cc
   layers/brgemm/brgemm.cc
-  layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/filter.cc layers/conv/guard.cc layers/conv/in_place.cc
-  layers/conv/patches.cc layers/conv/phases.cc layers/conv/winograd.cc
+  layers/conv/chain.cc layers/conv/conv.cc layers/conv/depthwise.cc layers/conv/filter.cc layers/conv/guard.cc
+  layers/conv/in_place.cc layers/conv/patches.cc layers/conv/phases.cc layers/conv/scatter.cc layers/conv/winograd.cc
   layers/dense/dense.cc layers/dense/members.cc
   layers/pool/pool.cc
   layers/recurrent/backward.cc layers/recurrent/forward.cc layers/recurrent/sequences.cc

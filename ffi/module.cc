@@ -35,8 +35,8 @@ void UseIsa(const std::string& name) {
 // Each list is in the order of the codes.
 nb::list DescribeActivations() {
   nb::list activations;
-  for (const auto& [name, keeps_input, rectifies] : DefaultBackend().activations) {
-    activations.append(nb::make_tuple(name ? nb::cast(name) : nb::none(), keeps_input, rectifies));
+  for (const auto& [name, keeps_input, rectifies, has_constants] : DefaultBackend().activations) {
+    activations.append(nb::make_tuple(name ? nb::cast(name) : nb::none(), keeps_input, rectifies, has_constants));
   }
   return activations;
 }

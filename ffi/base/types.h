@@ -14,9 +14,29 @@ constexpr Index kLineBytes = 64;  // Of a cache.
 
 enum class Type { kF32, kBf16, kS32, kU32, kU16, kS8, kU8, kBool };
 
-// The values are the codes in exported programs. The other activations' are their places in kernels/activation.h.
-enum class Activation { kNone, kRelu };
+// The values are the codes in exported programs, here and in Activation.
 enum class BinaryOp { kAdd, kMultiply, kMax, kMin };
+
+// kernels/activation.h has all the functions, in the order of their codes, and says what each makes of the constants.
+struct Activation {
+  enum Code : int { kNone, kRelu, kBounded = 7, kClip };
+  struct Constants {
+    float offset = 0, low = -__builtin_inff(), high = __builtin_inff(), factor = 1, slope_at_low = 0, slope_at_high = 0;
+  };
+
+  [[gnu::always_inline]] constexpr Activation(Code code = kNone) : code(code) {
+    if (code == kRelu) constants.low = 0;
+  }
+  [[gnu::always_inline]] constexpr operator Code() const { return code; }
+
+  // Whether its value is the input, held between the two bounds.
+  [[gnu::always_inline]] bool OnlyClamps() const {
+    return code <= kRelu || code == kBounded || (code == kClip && constants.offset == 0 && constants.factor == 1);
+  }
+
+  Code code;
+  Constants constants;
+};
 
 [[gnu::always_inline]] constexpr Index SizeOf(Type type) {
   return type == Type::kBf16 || type == Type::kU16 ? 2 : type >= Type::kS8 ? 1 : 4;

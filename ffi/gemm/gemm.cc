@@ -5,6 +5,7 @@
 #include "base/scratch.h"
 #include "gemm/blocking.h"
 #include "gemm/engine.h"
+#include "gemm/epilogue.h"
 #include "gemm/loop_nest.h"
 
 namespace jax_xsmm {
@@ -45,6 +46,7 @@ void MultiplyTransposed(const Backend& backend, Team& team, const Gemm& gemm, In
   }
   const Index runs = out.stride == columns ? 1 : rows, run = rows * columns / runs;  // Without gaps it is one long row.
   if (gemm.start == Start::kAdd) backend.combine(BinaryOp::kAdd, block.sums, 1, out, 1, runs, run);
+  if (gemm.steps) ApplyEpilogue(backend, *gemm.steps, block);
   if (gemm.epilogue) gemm.epilogue(block);
   if (!in_place) backend.convert(block.sums, out, runs, run);
 }

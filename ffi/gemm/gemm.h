@@ -24,13 +24,15 @@ struct Gemm {
   Start start = Start::kZero;
   FunctionRef<void(SumBlock&)> epilogue = {};  // Works in place, and says so in the block if it changes the type.
   std::span<const char> needed_next = {};      // Fetched into cache meanwhile.
-  Index run = 0;  // If given, the depth is summed this much at a time, and those sums are added up.
+  Index run = 0;                    // If given, the depth is summed this much at a time, and those sums are added up.
+  const Epilogue* steps = nullptr;  // A layer's, which come before `epilogue` and are partly taken in registers.
 };
 
 void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
 
-// For a block that is already cut to fit the caches, so there is no plan, packing or epilogue. Either a runs along a
+// For a block that is already cut to fit the caches, so there is no plan and no packing. Either a runs along a
 // depth of whole words and b is in panels of its type, or the elements of both are words and neither runs along it.
+// Its `steps`, if any, are only those of Epilogue::InRegisters.
 void MultiplyBlock(const Backend& backend, const Gemm& gemm);
 
 // The kernel for the latter, or null unless there is one as fast as the usual kernel of this type.

@@ -7,6 +7,7 @@
 #include "gemm/blocking.h"
 #include "gemm/compressed_kernel.h"
 #include "gemm/engine.h"
+#include "gemm/epilogue.h"
 
 namespace jax_xsmm {
 namespace {
@@ -28,9 +29,10 @@ Ahead AheadOfCaller(const Gemm& gemm) {
 
 // A small product in a loop is over before a plan could be made for it.
 bool IsOneBlock(const Gemm& gemm, const Engine& engine) {
-  return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && (!gemm.run || gemm.run >= gemm.depth) &&
-         gemm.out.origin.type == Type::kF32 && gemm.depth > 0 && gemm.depth <= kLongSum &&
-         gemm.depth * gemm.columns <= kOneBlock && IsReadableAsRows(gemm, engine, gemm.a, engine.a);
+  return gemm.b.in_panels && gemm.batch == 1 && !gemm.epilogue && !gemm.steps &&
+         (!gemm.run || gemm.run >= gemm.depth) && gemm.out.origin.type == Type::kF32 && gemm.depth > 0 &&
+         gemm.depth <= kLongSum && gemm.depth * gemm.columns <= kOneBlock &&
+         IsReadableAsRows(gemm, engine, gemm.a, engine.a);
 }
 
 // Some rows of a product, with its kernel and its plan.
@@ -126,8 +128,8 @@ class Product {
           dot.rows = std::min(plan_.block_rows, end_row - row);
           PrepareA(row, depth, a_buffer.as<char>(), dot);
           if (!next.entries && gemm_.out.origin.type == Type::kBf16) dot.rounded = gemm_.out.From(row, column);
-          Accumulate(sums_at(row, column), dot);
-          if (!next.entries) Finish({sums_at(row, column), row, column, dot.rows, dot.columns});
+          const SumBlock block{sums_at(row, column), row, column, dot.rows, dot.columns};
+          next.entries ? Accumulate(block.sums, dot) : Finish(block, dot);
         }
       }
       depth = next;
@@ -250,7 +252,13 @@ class Product {
     }
   }
 
-  void Finish(SumBlock block) const {
+  // Adds the last of the depth.
+  void Finish(SumBlock block, Dot dot) const {
+    const bool early = gemm_.steps && engine_.kernel.finishes && dot.words > 0 && dot.batch > 0;
+    const Epilogue first = early ? gemm_.steps->InRegisters().From(block.row, block.column) : Epilogue{};
+    if (!first.IsEmpty()) dot.finish = &first;
+    Accumulate(block.sums, dot);
+    if (gemm_.steps) ApplyEpilogue(backend_, early ? gemm_.steps->AfterRegisters() : *gemm_.steps, block);
     if (gemm_.epilogue) gemm_.epilogue(block);
     if (block.sums.origin.type == gemm_.out.origin.type) return;
     const Matrix out = gemm_.out.From(block.row, block.column);
@@ -290,7 +298,9 @@ void MultiplyBlock(const Backend& backend, const Gemm& gemm) {
                        .c = gemm.out.origin.as<char>(),
                        .c_row = gemm.out.stride * kWordBytes,
                        .start = gemm.start,
-                       .ahead = AheadOfCaller(gemm)});
+                       .ahead = AheadOfCaller(gemm),
+                       .finish = kernel.finishes ? gemm.steps : nullptr});
+  if (gemm.steps && !kernel.finishes) ApplyEpilogue(backend, *gemm.steps, {gemm.out, 0, 0, gemm.rows, gemm.columns});
 }
 
 void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {

@@ -119,24 +119,111 @@ struct ExactGelu {
   }
 };
 
+// log(1 + exp(z))
+struct Softplus {
+  static constexpr ActivationTraits kTraits = {"softplus", true};
+  static Vec Value(Vec z) {
+    const Exponential e(AtLeast(z > 0 ? -z : z, Splat(-88)));
+    // log(1 + u) is 2 artanh(s), and s is at most a third.
+    const Vec u = Fma(e.power, e.rest, e.power), s = Divide(u, u + 2);
+    Vec series = Splat(2.f / 13);
+#pragma GCC unroll 6
+    for (int n = 11; n > 0; n -= 2) series = Fma(series, s * s, Splat(2.f / n));
+    return Fma(s, series, AtLeast(z, Vec{}));
+  }
+  static Vec Backward(Vec dy, Vec z) { return dy * Sigmoid(z); }
+};
+
+// z * tanh(softplus(z)). With u = exp(z) and n = u (u + 2), that tanh is n / (n + 2).
+struct Mish {
+  static constexpr ActivationTraits kTraits = {"mish", true, true};
+  static Vec InRange(Vec z) { return AtMost(AtLeast(z, Splat(-88)), Splat(20)); }
+  static Vec Exp(Vec z) {
+    const Exponential e(InRange(z));
+    return Fma(e.power, e.rest, e.power);
+  }
+  static Vec Value(Vec z) {
+    const Vec u = Exp(z), n = u * (u + 2);
+    return AtLeast(z, Splat(-88)) * Divide(n, n + 2);
+  }
+  static Vec Backward(Vec dy, Vec z) {
+    const Vec u = Exp(z), n = u * (u + 2), inverse = Divide(Splat(1), n + 2);
+    return dy * (Fma(4 * InRange(z), u * (u + 1) * inverse, n) * inverse);
+  }
+};
+
+// The others have constants.
+
+// z between two bounds, at which the slope is 0.
+struct Bounded : Activation::Constants {
+  static constexpr ActivationTraits kTraits = {"bounded", false, false, true};
+  Vec Value(Vec z) const { return AtMost(AtLeast(z, Splat(low)), Splat(high)); }
+  Vec Backward(Vec dy, Vec y) const { return (y > low) & (y < high) ? dy : Vec{}; }
+};
+
+// factor * (z + offset, between two bounds). Each spelling has slopes of its own there, before the factor.
+struct Clip : Activation::Constants {
+  static constexpr ActivationTraits kTraits = {"clip", true, false, true};
+  Vec Value(Vec z) const { return AtMost(AtLeast(z + offset, Splat(low)), Splat(high)) * factor; }
+  Vec Backward(Vec dy, Vec z) const {
+    const Vec u = z + offset, at_bounds = u == low ? Splat(slope_at_low) : u == high ? Splat(slope_at_high) : Vec{};
+    const Vec slope = (u > low) & (u < high) ? Splat(1) : at_bounds;
+    return slope != 0 ? dy * (slope * factor) : Vec{};
+  }
+};
+
+// z times a clip from 0 to a finite bound, as in hard swish.
+struct GatedClip : Activation::Constants {
+  static constexpr ActivationTraits kTraits = {"gated_clip", true, false, true};
+  Vec Value(Vec z) const { return AtLeast(z, Splat(-offset)) * Clip{*this}.Value(z); }
+  Vec Backward(Vec dy, Vec z) const { return dy * (Clip{*this}.Value(z) + Clip{*this}.Backward(z, z)); }
+};
+
+// factor * z below 0, and z above.
+struct Leaky : Activation::Constants {
+  static constexpr ActivationTraits kTraits = {"leaky", true, false, true};
+  Vec Value(Vec z) const { return z >= 0 ? z : z * factor; }
+  Vec Backward(Vec dy, Vec z) const { return z > 0 ? dy : dy * (z == 0 ? Splat(slope_at_low) : Splat(factor)); }
+};
+
+// factor * (exp(z) - 1) up to 0, and z above.
+struct ExponentialLinear : Activation::Constants {
+  static constexpr ActivationTraits kTraits = {"exponential_linear", true, false, true};
+  Vec Value(Vec z) const {
+    const Exponential e(Clamp(z, 88));
+    return z > 0 ? z : Fma(e.power, e.rest, e.power - 1) * factor;
+  }
+  Vec Backward(Vec dy, Vec z) const {
+    const Exponential e(Clamp(z, 88));
+    return z > 0 ? dy : dy * (Fma(e.power, e.rest, e.power) * factor);
+  }
+};
+
+template <class Function>
+[[gnu::always_inline]] inline Function WithConstants(const Activation& activation) {
+  if constexpr (Function::kTraits.has_constants) return {activation.constants};
+  return {};
+}
+
 template <class... Functions>
 struct ActivationList {
   static constexpr ActivationTraits kTraits[] = {Functions::kTraits...};
 
   template <class Body>
-  [[gnu::always_inline]] static void With(Activation activation, const Body& body) {
+  [[gnu::always_inline]] static void With(const Activation& activation, const Body& body) {
     int code = 0;
-    ((int(activation) == code++ ? body(Functions{}) : void()), ...);
+    ((activation.code == code++ ? body(WithConstants<Functions>(activation)) : void()), ...);
   }
 };
 
 // An activation's place is its code in exported programs: only append.
 using Activations =
-    ActivationList<Identity, Relu, Logistic, HyperbolicTangent, SelfGated<GeluGate>, SelfGated<SiluGate>, ExactGelu>;
+    ActivationList<Identity, Relu, Logistic, HyperbolicTangent, SelfGated<GeluGate>, SelfGated<SiluGate>, ExactGelu,
+                   Bounded, Clip, GatedClip, Leaky, ExponentialLinear, Softplus, Mish>;
 
 // Calls body with an instance of the activation's type, so that the choice is made outside its loops.
 template <class Body>
-[[gnu::always_inline]] inline void WithActivation(Activation activation, const Body& body) {
+[[gnu::always_inline]] inline void WithActivation(const Activation& activation, const Body& body) {
   Activations::With(activation, body);
 }
 

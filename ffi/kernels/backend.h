@@ -41,6 +41,7 @@ struct ActivationTraits {
   const char* name;        // In jax.nn, or in _core/activations.py.
   bool keeps_input;        // Whether the derivative is a function of the input, rather than of the value.
   bool rectifies = false;  // Whether it tends to ReLU, though JAX's formula for it may overflow there.
+  bool has_constants = false;
 };
 
 // The kernels that are written once over a vector type.

@@ -1,7 +1,7 @@
 // The batch-reduce GEMM kernel: a tile of sums stays in registers while a row of b and a column of a stream past.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/finish.h"
 
 namespace jax_xsmm {
 namespace {
@@ -78,6 +78,11 @@ template <class Product, int kRows, int kVectors, class Lanes>
     Fetch(own, kVectors * kLanes * sizeof *own);
   }
 
+  constexpr bool kFinishes = __is_same(Product, F32Product);
+  if (kFinishes && dot.finish && (dot.finish->residual || dot.finish->product)) {
+    for (int r = 0; r < kRows; ++r) FetchForFinish(*dot.finish, row + r, column, kVectors * kLanes);
+  }
+
   Sums sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -150,19 +155,20 @@ template <class Product, int kRows, int kVectors, class Lanes>
     while (a != a_end) Fetch(b + 8 * b_word), multiply_word();
   } while (++entry < dot.batch);
 
-  const bool add = dot.start == Start::kAdd;
+  const auto each = [&](auto body) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      char* own = c + r * c_row + v * sizeof(Sums);
-      const Sums total = add ? sums[r][v] + Sums(load(AsWords(own), v)) : sums[r][v];
-      if (v == kVectors - 1)
-        Store(reinterpret_cast<uint32_t*>(own), total, last);
-      else
-        Store(own, total);
+      for (int v = 0; v < kVectors; ++v) body(sums[r][v], reinterpret_cast<uint32_t*>(c + r * c_row) + v * kLanes, v);
     }
+  };
+  if (dot.start == Start::kAdd) each([&](Sums& sum, uint32_t* own, int v) { sum += Sums(load(own, v)); });
+  if constexpr (kFinishes) {
+    if (dot.finish) Finish(*dot.finish, sums, row, column, last);
   }
+  // Masked stores are slow on some cores.
+  if (last == kLanes) return each([&](Sums& sum, uint32_t* own, int) { Store(own, sum); });
+  each([&](Sums& sum, uint32_t* own, int v) { v == kVectors - 1 ? Store(own, sum, last) : Store(own, sum); });
 }
 
 template <class Product, int kRows, int kVectors>
@@ -174,6 +180,53 @@ void LastTile(const Dot& dot, Index row, Index column, const Ahead& ahead) {
   Tile<Product, kRows, kVectors>(dot, row, column, last, ahead);
 }
 
+constexpr Index kShallowWords = 96;
+
+// The whole float32 tiles of a strip whose sums are so short that setting up each would take up to a fifth of the time.
+// Returns the columns that it has done.
+[[gnu::noinline, gnu::flatten]] Index ShallowStrip(const Dot& dot, Index row) {
+  constexpr Index kWidth = kTileVectors * kLanes;
+  const Index a_row = dot.a_row, b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row;
+  const Index columns = dot.columns / kWidth * kWidth, bytes = dot.words * kWordBytes;
+  const Epilogue* const finish = dot.finish;
+  for (int r = 0; r < kTileRows && dot.batch == 1; ++r) Fetch(dot.a + (row + 2 * kTileRows + r) * a_row, bytes);
+  for (Index column = 0; column < columns; column += kWidth) {
+    char* c = dot.c + row * c_row + column * kWordBytes;
+    if (finish && (finish->residual || finish->product)) {
+      for (int r = 0; r < kTileRows; ++r) FetchForFinish(*finish, row + kTileRows + r, column, kWidth);
+    }
+    Vec sums[kTileRows][kTileVectors] = {};
+    Index entry = 0;
+    do {
+      const char *a = dot.a + entry * dot.a_batch + row * a_row, *const end = a + bytes;
+      const char* b = dot.b + entry * dot.b_batch + column / kPanel * b_panel + column % kPanel * kWordBytes;
+#pragma GCC unroll 1
+      do {
+        Vec right[kTileVectors];
+#pragma GCC unroll 8
+        for (int v = 0; v < kTileVectors; ++v)
+          right[v] = Load<Vec>(b + v * kLanes / kPanel * b_panel + v * kLanes % kPanel * kWordBytes);
+#pragma GCC unroll 8
+        for (int r = 0; r < kTileRows; ++r) {
+          const Vec factor = Splat(Load<float>(a + r * a_row));
+#pragma GCC unroll 8
+          for (int v = 0; v < kTileVectors; ++v) sums[r][v] = AddProduct(sums[r][v], factor, right[v]);
+        }
+        b += b_word;
+      } while ((a += kWordBytes) != end);
+    } while (++entry < dot.batch);
+    if (finish) Finish(*finish, sums, row, column, Whole{});
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r, c += c_row) {
+      asm("" : "+r"(c));  // Or GCC keeps a pointer for each vector, on the stack.
+#pragma GCC unroll 8
+      for (int v = 0; v < kTileVectors; ++v) Store(c + v * sizeof(Vec), sums[r][v]);
+      Fetch<Cache::kFirst>(c + kTileRows * c_row, kWidth * kWordBytes);
+    }
+  }
+  return columns;
+}
+
 template <class Product, int kRows = kTileRows>
 void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
   if constexpr (kRows > 1) {
@@ -181,7 +234,12 @@ void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
   }
   // With few rows, it takes a wider tile to hide the latency of the additions.
   constexpr int kVectors = kRows == 1 ? 8 : kRows == 2 ? 2 * kTileVectors : kTileVectors, kWidth = kVectors * kLanes;
-  for (Index column = 0; column < dot.columns; column += kWidth) {
+  Index column = 0;
+  if constexpr (__is_same(Product, F32Product) && kRows == kTileRows && !kMultipliesByLane) {
+    if (dot.words * dot.batch <= kShallowWords && dot.start == Start::kZero && ahead.runs <= 0 && !dot.rounded)
+      column = ShallowStrip(dot, row);
+  }
+  for (; column < dot.columns; column += kWidth) {
     const Ahead piece = ahead.Take(dot.words);
     if (column + kWidth > dot.columns) return LastTile<Product, kRows, kVectors>(dot, row, column, piece);
     Tile<Product, kRows, kVectors>(dot, row, column, Whole{}, piece);

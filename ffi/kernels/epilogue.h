@@ -81,7 +81,8 @@ inline void FetchAt(Matrix floats, Index row, Index column) {
 constexpr Index RowsAhead(Index columns) { return 1024 / (columns + 1) + 1; }
 
 template <class Function>
-[[gnu::always_inline]] inline void EpilogueOfRows(const Epilogue steps, Matrix sums, Index rows, Index columns) {
+[[gnu::always_inline]] inline void EpilogueOfRows(const Function function, const Epilogue steps, Matrix sums,
+                                                  Index rows, Index columns) {
   const Index ahead = RowsAhead(columns);
   for (Index row = 0; row < rows; ++row) {
     float *const own = sums.Row(row).as<float>(), *const product = steps.product.Row(row).as<float>(),
@@ -90,10 +91,10 @@ template <class Function>
       Vec z = LoadFloats(own + i, lanes);
       if (steps.shift) z += LoadFloats(steps.shift + i, lanes);
       if (product) Store(product + i, z, lanes);
-      if (steps.scale) z *= LoadFloats(steps.scale + i, lanes);
-      if (steps.bias) z += LoadFloats(steps.bias + i, lanes);
+      const Vec bias = steps.bias ? LoadFloats(steps.bias + i, lanes) : Splat(-0.f);
+      if (steps.scale || steps.bias) z = steps.scale ? Fma(z, LoadFloats(steps.scale + i, lanes), bias) : z + bias;
       if (steps.residual) FetchAt(steps.residual, row + ahead, i), z += LoadAt(steps.residual, row, i, lanes);
-      Vec y = Function::Value(z);
+      Vec y = function.Value(z);
       if (kept) Store(kept + i, Function::kTraits.keeps_input ? z : y, lanes);
       if (steps.gate) FetchAt(steps.gate, row + ahead, i), y *= LoadAt(steps.gate, row, i, lanes);
       Store(own + i, y, lanes);
@@ -106,17 +107,18 @@ template <class Function>
 constexpr bool kIsCheap = __is_same(Function, Identity) || __is_same(Function, Relu);
 
 inline void RunEpilogue(const Epilogue& steps, Matrix sums, Index rows, Index columns) {
-  WithActivation(steps.activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
+  WithActivation(steps.activation, [&]<class Function>(Function function) __attribute__((noinline, flatten)) {
+    if (steps.IsPlain() && !steps.bias && !steps.kept) return EpilogueOfRows(function, {}, sums, rows, columns);
     if (kIsCheap<Function> && steps.IsPlain()) {
-      return EpilogueOfRows<Function>({.bias = steps.bias, .kept = steps.kept}, sums, rows, columns);
+      return EpilogueOfRows(function, {.bias = steps.bias, .kept = steps.kept}, sums, rows, columns);
     }
-    EpilogueOfRows<Function>(steps, sums, rows, columns);
+    EpilogueOfRows(function, steps, sums, rows, columns);
   });
 }
 
 template <class Function>
-[[gnu::always_inline]] inline void GradientOfRows(const Epilogue steps, const EpilogueGradients to, Index rows,
-                                                  Index columns) {
+[[gnu::always_inline]] inline void GradientOfRows(const Function function, const Epilogue steps,
+                                                  const EpilogueGradients to, Index rows, Index columns) {
   constexpr Index kRowsAtOnce = 4;
   const Index ahead = RoundUp(RowsAhead(columns), kRowsAtOnce);
   for (Index first = 0; first < rows; first += kRowsAtOnce) {
@@ -131,10 +133,10 @@ template <class Function>
         const Vec kept = steps.kept ? LoadAt(steps.kept, row, i, lanes) : Vec{};
         Vec gradient = LoadAt(to.dy, row, i, lanes);
         if (to.dgate) {
-          StoreAt(to.dgate, row, i, gradient * (Function::kTraits.keeps_input ? Function::Value(kept) : kept), lanes);
+          StoreAt(to.dgate, row, i, gradient * (Function::kTraits.keeps_input ? function.Value(kept) : kept), lanes);
         }
         if (steps.gate) gradient *= LoadAt(steps.gate, row, i, lanes);
-        gradient = Function::Backward(gradient, kept);
+        gradient = function.Backward(gradient, kept);
         StoreAt(to.dresidual, row, i, gradient, lanes);
         dbias += gradient;
         if (to.dscale) dscale = Fma(gradient, LoadAt(steps.product, row, i, lanes), dscale);
@@ -147,13 +149,13 @@ template <class Function>
 }
 
 inline void EpilogueGradient(const Epilogue& steps, const EpilogueGradients& to, Index rows, Index columns) {
-  WithActivation(steps.activation, [&]<class Function>(Function) __attribute__((noinline, flatten)) {
+  WithActivation(steps.activation, [&]<class Function>(Function function) __attribute__((noinline, flatten)) {
     const Matrix dy = to.dy, kept = steps.kept, dsums = to.dsums;
     const auto all = [&](Type type) {
       return kept && dsums && dy.origin.type == type && kept.origin.type == type && dsums.origin.type == type;
     };
     const auto plainly = [&](Matrix kept, Matrix dsums) {
-      GradientOfRows<Function>({.kept = kept}, {.dy = dy, .dsums = dsums, .dbias = to.dbias}, rows, columns);
+      GradientOfRows(function, {.kept = kept}, {.dy = dy, .dsums = dsums, .dbias = to.dbias}, rows, columns);
     };
     if (kIsCheap<Function> && steps.IsPlain() && !to.dresidual) {
       if (__is_same(Function, Identity) && !dsums && dy.origin.type == Type::kF32) return plainly({}, {});
@@ -161,7 +163,7 @@ inline void EpilogueGradient(const Epilogue& steps, const EpilogueGradients& to,
       if (__is_same(Function, Relu) && all(Type::kBf16)) return plainly(kept, dsums);
       return plainly(kept, dsums);
     }
-    GradientOfRows<Function>(steps, to, rows, columns);
+    GradientOfRows(function, steps, to, rows, columns);
   });
 }
 

@@ -24,6 +24,21 @@ struct Epilogue {
   // Whether it has only a bias and an activation.
   [[gnu::always_inline]] bool IsPlain() const { return !scale && !residual && !gate && !product; }
 
+  // The first steps, which a kernel can take while its sums are in registers, and what is left after those.
+  [[gnu::always_inline]] Epilogue InRegisters() const {
+    if (residual && residual.origin.type != Type::kF32) return {};
+    return {.scale = scale,
+            .bias = bias,
+            .residual = residual,
+            .activation = activation.OnlyClamps() && !kept ? activation : Activation(),
+            .product = product,
+            .shift = shift};
+  }
+  [[gnu::always_inline]] Epilogue AfterRegisters() const {
+    if (residual && residual.origin.type != Type::kF32) return *this;
+    return {.activation = activation.OnlyClamps() && !kept ? Activation() : activation, .gate = gate, .kept = kept};
+  }
+
   // For a block of every `step`th row.
   [[gnu::always_inline]] Epilogue From(Index row, Index column, Index step = 1) const {
     return {scale ? scale + column : nullptr, bias ? bias + column : nullptr,

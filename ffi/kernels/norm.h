@@ -104,12 +104,14 @@ template <class Function, class Access>
 struct Column : Access {
   const Norm& norm;
   const NormRange& range;
+  const Function function;
   Vec mean, multiplier, bias;
 
-  Column(const Norm& norm, const NormRange& range, Function, Index position, Access access)
+  Column(const Norm& norm, const NormRange& range, Function function, Index position, Access access)
       : Access(access),
         norm(norm),
         range(range),
+        function(function),
         mean(LoadFloats(norm.mean + position, access.lanes)),
         multiplier(LoadFloats(norm.multiplier + position, access.lanes)),
         bias(LoadFloats(norm.bias + position, access.lanes)) {}
@@ -131,7 +133,7 @@ struct Column : Access {
       return Relu::Backward(dy, Z(element, centred));
     } else {
       const Vec z = Z(element, centred);
-      return dy != 0 ? Function::Backward(dy, Function::kTraits.keeps_input ? z : Function::Value(z)) : Vec{};
+      return dy != 0 ? function.Backward(dy, Function::kTraits.keeps_input ? z : function.Value(z)) : Vec{};
     }
   }
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/cpu.h"
-#include "base/types.h"
+#include "kernels/epilogue_steps.h"
 
 namespace jax_xsmm {
 
@@ -82,6 +82,7 @@ struct Dot {
   Start start;
   Ahead ahead;
   Matrix rounded = {};  // The bfloat16 that these sums will become, if any. Its lines are fetched meanwhile.
+  const Epilogue* finish = nullptr;  // For a kernel that `finishes`: the steps that it takes before it stores c.
 };
 
 // Rows or columns so few that they would leave most of a vector's lanes empty.
@@ -131,6 +132,7 @@ struct DotKernel {
   // Smaller blocks go to the kernel that this one replaced, which must read the same formats.
   Index least_rows = 0, least_words = 0;
   bool same_signedness = false;
+  bool finishes = false;
 };
 
 }  // namespace jax_xsmm

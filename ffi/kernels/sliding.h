@@ -1,4 +1,4 @@
-// Depthwise convolution and pooling.
+// Pooling, a depthwise kernel's gradient, and filters of one channel.
 #pragma once
 
 #include "kernels/lanes.h"
@@ -20,9 +20,9 @@ struct Loader {
 // Fetches the upcoming memory at the pace of a loop that does `elements` in each round.
 class Fetcher {
  public:
-  Fetcher(const Window& w, Index elements)
-      : next_{w.upcoming[0].next, w.upcoming[1].next},
-        step_{Index(w.upcoming[0].bytes * elements), Index(w.upcoming[1].bytes * elements)} {}
+  Fetcher(const Upcoming (&upcoming)[2], Index elements)
+      : next_{upcoming[0].next, upcoming[1].next},
+        step_{Index(upcoming[0].bytes * elements), Index(upcoming[1].bytes * elements)} {}
 
   void operator()() {
     for (int i = 0; i < 2; next_[i] += step_[i], ++i) Fetch(reinterpret_cast<const char*>(next_[i]), step_[i]);
@@ -43,15 +43,15 @@ struct Block {
   Index At(int i, Index stride) const { return (pixel + (kOnePixel ? 0 : i)) * stride + Channel(i); }
 };
 
-// Calls body(window, load, block, lanes) for all of the outputs: in the order of memory, unless pixels can share
-// weights or are too short to fill a block.
-template <bool kWeighs, class Body>
+// Calls body(window, load, block, lanes) for all of the outputs: in the order of memory, unless pixels are too
+// short to fill a block.
+template <class Body>
 [[gnu::always_inline]] inline void ForEachBlock(const Window& arguments, const Body& body) {
   const auto typed = [&](auto load) __attribute__((noinline, flatten)) {
     const Window w = arguments;  // A copy, which the stores cannot alias.
-    Fetcher fetch(w, 4 * Min(kLanes, w.channels));
+    Fetcher fetch(w.upcoming, 4 * Min(kLanes, w.channels));
     Index pixel = 0;
-    for (; pixel + 4 <= w.pixels && (kWeighs || w.channels < 4 * kLanes); pixel += 4) {
+    for (; pixel + 4 <= w.pixels && w.channels < 4 * kLanes; pixel += 4) {
       ForEachVector(w.channels, [&](Index channel, auto lanes) {
         fetch();
         body(w, load, Block<4>{pixel, channel}, lanes);
@@ -67,24 +67,20 @@ template <bool kWeighs, class Body>
                     [&](Index rest, auto lanes) { body(w, load, Block<1>{pixel, channel + rest}, lanes); });
     }
   };
-  if (arguments.from.type == Type::kBf16) return typed(Loader<uint16_t>{});
-  if constexpr (kWeighs) {
-    if (arguments.rounds) return typed(Loader<float, true>{});
-  }
-  typed(Loader<float>{});
+  arguments.from.type == Type::kBf16 ? typed(Loader<uint16_t>{}) : typed(Loader<float>{});
 }
 
-// to = factor * sum of term(value, its index, tap, channel, lanes).
-template <bool kWeighs, class Term>
+// to = factor * sum of term(window, value, its index, place, lanes).
+template <class Term>
 [[gnu::always_inline]] inline void SumOfTaps(const Window& arguments, const Term& term) {
-  ForEachBlock<kWeighs>(arguments, [&](const Window& w, auto load, auto block, auto lanes) {
+  ForEachBlock(arguments, [&](const Window& w, auto load, auto block, auto lanes) {
     constexpr int kVectors = decltype(block)::kVectors;
     Vec sums[kVectors] = {};
     for (const Tap* tap = w.taps; tap != w.taps + w.count; ++tap) {
 #pragma GCC unroll 4
       for (int i = 0; i < kVectors; ++i) {
         const Index index = tap->pixel * w.channels + block.At(i, w.from_stride);
-        sums[i] = term(w, sums[i], load(w.from, index, lanes), index, tap->place, block.Channel(i), lanes);
+        sums[i] += term(w, load(w.from, index, lanes), index, tap->place, lanes);
       }
     }
 #pragma GCC unroll 4
@@ -92,27 +88,21 @@ template <bool kWeighs, class Term>
   });
 }
 
-void Weigh(const Window& arguments) {
-  SumOfTaps<true>(arguments, [](const Window& w, Vec sum, Vec x, Index, Index place, Index channel, auto lanes) {
-    return Fma(x, LoadFloats(w.weights + place * w.channels + channel, lanes), sum);
-  });
-}
-
 void SumWindow(const Window& arguments) {
-  SumOfTaps<false>(arguments, [](const Window&, Vec sum, Vec x, Index, Index, Index, auto) { return sum + x; });
+  SumOfTaps(arguments, [](const Window&, Vec x, Index, Index, auto) { return x; });
 }
 
 void Route(const Window& arguments) {
-  SumOfTaps<false>(arguments, [](const Window& w, Vec sum, Vec dy, Index index, Index place, Index, auto lanes) {
+  SumOfTaps(arguments, [](const Window& w, Vec dy, Index index, Index place, auto lanes) {
     const Words places = w.places.type == Type::kU8 ? Widen(Load<Bytes>(w.places.as<uint8_t>() + index, lanes))
                                                     : Widen(Load<Halves>(w.places.as<uint16_t>() + index, lanes));
-    return sum + (places == uint32_t(place) ? dy : Vec{});
+    return places == uint32_t(place) ? dy : Vec{};
   });
 }
 
 // The first of equal values wins, and the first NaN wins over all.
 void MaxWindow(const Window& arguments) {
-  ForEachBlock<false>(arguments, [](const Window& w, auto load, auto block, auto lanes) {
+  ForEachBlock(arguments, [](const Window& w, auto load, auto block, auto lanes) {
     constexpr int kVectors = decltype(block)::kVectors;
     Vec best[kVectors];
     Words places[kVectors];
@@ -160,7 +150,7 @@ void MaxWindow(const Window& arguments) {
 void WeightGradient(const Window& arguments) {
   const auto typed = [&](auto load) __attribute__((noinline, flatten)) {
     const Window w = arguments;
-    Fetcher fetch(w, w.pixels * Min(kLanes, w.channels));
+    Fetcher fetch(w.upcoming, w.pixels * Min(kLanes, w.channels));
     const auto add = [&](const Tap* taps, auto count) {
       ForEachVector(w.channels, [&](Index channel, auto lanes) {
         if (taps == w.taps) fetch();

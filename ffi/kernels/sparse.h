@@ -67,7 +67,8 @@ inline bool CopyPiece(const Dot& dot, Index column, Index word, Index words, Vec
       const float* const a = RowOfA(dot, row) + word;
       Fetch<Cache::kFirst>(RowOfA(dot, row + 1) + word, kMaskWords * kWordBytes);
       if (last) Fetch<Cache::kFirst>(c, kSparseColumns * kWordBytes);
-      Vec sums[kSparseVectors];
+      if (last && dot.finish) FetchForFinish(*dot.finish, row + 1, column, kSparseColumns);
+      Vec tile[1][kSparseVectors], (&sums)[kSparseVectors] = tile[0];
 #pragma GCC unroll 8
       for (int v = 0; v < kSparseVectors; ++v) {
         sums[v] = !first ? all_sums[row][v] : dot.start == Start::kResume ? Load<Vec>(c + v * kLanes) : Vec{};
@@ -78,10 +79,15 @@ inline bool CopyPiece(const Dot& dot, Index column, Index word, Index words, Vec
 #pragma GCC unroll 8
         for (int v = 0; v < kSparseVectors; ++v) sums[v] = Fma(factor, piece[k][v], sums[v]);
       }
+      if (last && dot.start == Start::kAdd) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kSparseVectors; ++v) sums[v] += Load<Vec>(c + v * kLanes);
+      }
+      if (last && dot.finish) Finish(*dot.finish, tile, row, column, Whole{});
 #pragma GCC unroll 8
       for (int v = 0; v < kSparseVectors; ++v) {
         if (!last) all_sums[row][v] = sums[v];
-        if (last) Store(c + v * kLanes, dot.start == Start::kAdd ? sums[v] + Load<Vec>(c + v * kLanes) : sums[v]);
+        if (last) Store(c + v * kLanes, sums[v]);
       }
     }
   }
@@ -105,12 +111,14 @@ void DenseOrSparseDot(const Dot& dot) {
   SparseDot(dot, columns);
   Dot rest = dot;
   rest.columns -= columns, rest.b += columns / kPanel * dot.b_panel, rest.c += columns * kWordBytes;
+  const Epilogue finish = dot.finish ? dot.finish->From(0, columns) : Epilogue{};
+  if (dot.finish) rest.finish = &finish;
   if (rest.columns) DotOf<F32Product>(rest);
 }
 
 constexpr DotKernel Float32Kernel() {
   DotKernel kernel = DotKernelOf<F32Product>(DotKind::kF32, Format::kF32, Format::kF32);
-  kernel.run = DenseOrSparseDot;
+  kernel.run = DenseOrSparseDot, kernel.finishes = true;
   return kernel;
 }
 

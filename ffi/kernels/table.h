@@ -4,10 +4,12 @@
 #include "kernels/cells/gru.h"
 #include "kernels/cells/lstm.h"
 #include "kernels/cells/rnn.h"
+#include "kernels/depthwise.h"
 #include "kernels/dot.h"
 #include "kernels/epilogue.h"
 #include "kernels/expand.h"
 #include "kernels/guard.h"
+#include "kernels/images.h"
 #include "kernels/inner.h"
 #include "kernels/linear_scan.h"
 #include "kernels/norm.h"
@@ -55,7 +57,8 @@ constexpr VectorKernels kVectorKernels = {
     .count_bits = CountBits,
     .expand = ExpandPanel,
     .draw_bits = DrawBits,
-    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, TransformForWinograd},
+    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, SumRows, ScaleColumns, TransposeMatrix,
+                TransformForWinograd},
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
     .attention = {WeighScores, FinishRows, WeighScoresBackward, DotRows, ColumnMaxima, LargestMagnitude},

@@ -1,7 +1,7 @@
 // What the kernels of sliding windows are given. All but `correlate` have channels in their lanes.
 #pragma once
 
-#include "base/types.h"
+#include "kernels/epilogue_steps.h"
 
 namespace jax_xsmm {
 
@@ -14,6 +14,8 @@ struct Tap {
 struct Upcoming {
   uintptr_t next = 0;
   double bytes = 0;  // For each element of the outputs.
+
+  [[gnu::always_inline]] Upcoming After(Index elements) const { return {next + Index(elements * bytes), bytes}; }
 };
 
 // Evenly spaced outputs that have the same taps. Strides are in elements.
@@ -27,6 +29,27 @@ struct Window {
   float factor = 1;
   Pointer places = {};  // Of the maxima, uint8 or uint16. For a window with no tap, all ones.
   Upcoming upcoming[2] = {};
+};
+
+// Neighbouring taps of a depthwise window. At tap t, output i reads pixels[i * step + t], which may be a row of zeros.
+struct TapRun {
+  static constexpr Index kMostTaps = 3, kLongestStep = 2;
+
+  const void* const* pixels;
+  Index taps, step;
+  const float* weights;  // Of the first tap.
+};
+
+// Evenly spaced outputs of a depthwise convolution: to = finish(sum of pixels * weights).
+struct DepthwiseLine {
+  const TapRun* runs;
+  Index count, pixels, channels;
+  Index weights_stride;  // From one tap of a run to the next.
+  Type type;             // Of the pixels.
+  bool rounds;           // Whether float32 is read as bfloat16.
+  Matrix to;
+  const Epilogue* finish;
+  Upcoming upcoming[2];
 };
 
 // A small square of pixels, or of anything else that is float32 channels.
@@ -49,13 +72,17 @@ enum class Winograd {
 };
 
 struct WindowKernels {
-  void (*weigh)(const Window&);            // to = sum of from * weights.
+  void (*weigh)(const DepthwiseLine&);
   void (*weight_gradient)(const Window&);  // weights += sum of from * to.
   void (*sum)(const Window&);              // to = factor * sum of from.
   void (*max)(const Window&);              // Also writes `places`, laid out like `to`, if that is present.
   void (*route)(const Window&);            // to = sum of from where `places`, laid out like it, is the tap's.
   // sums[i] += the sum over j < terms of x[i + j] * weights[j], for i < count.
   void (*correlate)(const float* x, const float* weights, Index terms, float* sums, Index count);
+  void (*sum_rows)(Matrix from, float* sums, Index rows, Index columns);
+  // These two are for float32. Each column has a factor; the other turns [rows, columns] into [columns, rows].
+  void (*scale)(Matrix from, const float* factors, Matrix to, Index rows, Index columns);
+  void (*transpose)(Matrix from, Matrix to, Index rows, Index columns);
   void (*winograd)(Winograd, const Square& from, const Square& to, Index channels);
 };
 

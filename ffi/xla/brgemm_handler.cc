@@ -77,7 +77,7 @@ void HandleBrgemm(Call& call) {
     then(BinaryOp::kMultiply, scale);
     for (size_t i = 0; i < codes.size(); ++i) {
       if (codes[i] < kFirstBinaryCode)
-        brgemm.steps.push_back(Epilogue{.activation = Activation(codes[i])});
+        brgemm.steps.push_back(Epilogue{.activation = ActivationOf(call, codes[i], i)});
       else
         then(BinaryOp(codes[i] - kFirstBinaryCode), post_operands[i]);
     }

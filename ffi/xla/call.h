@@ -76,6 +76,7 @@ class Call {
   virtual int64_t Integer(std::string_view name) const = 0;
   virtual float Float(std::string_view name) const = 0;
   virtual std::span<const int64_t> Integers(std::string_view name) const = 0;
+  virtual std::span<const float> Floats(std::string_view name) const = 0;
 
   // An attribute that picks one of `count` things.
   Index Code(std::string_view name, Index count) const {

@@ -26,14 +26,19 @@ void HandleSelectiveScanForward(Call& call);
 void HandleSelectiveScanBackward(Call& call);
 void HandleConvForward(Call& call);
 void HandleConvBackward(Call& call);
+void HandleConvChain(Call& call);
+void HandleTranspose(Call& call);
 void HandleMaxPool(Call& call);
 void HandleMaxPoolGradient(Call& call);
 void HandleSumPool(Call& call);
 void HandleRandomBits(Call& call);
 
 inline Type ComputeType(const Call& call) { return call.Code("compute", 2) ? Type::kBf16 : Type::kF32; }
+
+// The attribute "constants" holds six numbers for each of a call's activations, if any of them has constants.
+Activation ActivationOf(const Call& call, Index code, Index position);
 inline Activation ActivationOf(const Call& call) {
-  return Activation(call.Code("activation", call.backend().activations.size));
+  return ActivationOf(call, call.Code("activation", call.backend().activations.size), 0);
 }
 
 // A [depth, gates * units] kernel, as the plain operand `name` or, where that is allowed, as `packed_name`.
@@ -43,6 +48,7 @@ class KernelOperand {
   KernelOperand(Call& call, std::string_view name, Index depth, Index units, Index gates, bool may_be_packed);
 
   bool IsPacked() const { return packed_; }
+  Type type() const { return array_.type(); }
   bool IsShared() const { return array_.IsShared(); }
   Operand operator[](Index group) const {
     return packed_ ? Operand::Panels(array_[group], stride_) : Operand::ByColumns({array_[group], stride_});

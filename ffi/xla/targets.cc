@@ -55,12 +55,16 @@ class XlaCall : public Call {
 
   int64_t Integer(std::string_view name) const override { return Attribute<int64_t>(attributes_, name); }
   float Float(std::string_view name) const override { return Attribute<float>(attributes_, name); }
-  std::span<const int64_t> Integers(std::string_view name) const override {
-    const auto values = Attribute<ffi::Span<const int64_t>>(attributes_, name);
+  std::span<const int64_t> Integers(std::string_view name) const override { return Numbers<int64_t>(name); }
+  std::span<const float> Floats(std::string_view name) const override { return Numbers<float>(name); }
+
+ private:
+  template <class T>
+  std::span<const T> Numbers(std::string_view name) const {
+    const auto values = Attribute<ffi::Span<const T>>(attributes_, name);
     return {values.begin(), values.size()};
   }
 
- private:
   const ffi::Dictionary& attributes_;
 };
 
@@ -133,6 +137,8 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"selective_scan_backward", AddressOf<HandleSelectiveScanBackward>()},
           {"conv_forward", AddressOf<HandleConvForward>()},
           {"conv_backward", AddressOf<HandleConvBackward>()},
+          {"conv_chain", AddressOf<HandleConvChain>()},
+          {"transpose", AddressOf<HandleTranspose>()},
           {"max_pool", AddressOf<HandleMaxPool>()},
           {"max_pool_gradient", AddressOf<HandleMaxPoolGradient>()},
           {"sum_pool", AddressOf<HandleSumPool>()},

@@ -130,8 +130,20 @@ void HandleConvForward(Call& call) {
   const Array x = pass.In("x", false), kernel = pass.Kernel("kernel", false), y = pass.Out("y", true);
   const EpilogueBuffers epilogue = pass.Epilogue(true);
   const Conv layer = pass.Layer();
+  KernelOperand panels;
+  if (call.HasOperand("packed_kernel")) {
+    panels = KernelOperand(call, "kernel", layer.geometry.places() * layer.inputs, layer.outputs, 1, true);
+    Call::Require(layer.MayHavePanels(panels.type()), "packed_kernel", "does not suit this layer");
+  }
+  const Size batch(layer.geometry.batch);
+  const Array x_scale = call.Operand("x_scale", kFloat32, {batch, pass.in_channels}, kOptional);
+  const bool may_scale =
+      layer.geometry.IsPointwise() && layer.groups == 1 && layer.compute == Type::kF32 && x.type() == Type::kF32;
+  Call::Require(!x_scale || may_scale, "x_scale", "does not suit this layer");
   call.ForEachGroup(ConvWork(layer), [&](Index group, const Backend& backend, Team& team) {
     Conv conv = layer;
+    conv.x_scale = x_scale[group].as<float>();
+    if (panels.IsPacked()) conv.panels = panels[group];
     conv.x = x[group], conv.kernel = kernel[group], conv.epilogue = epilogue[group];
     ConvForward(backend, team, conv, y[group]);
   });

@@ -45,6 +45,8 @@ def _run_keeping(step: Forward, operands: Sequence[Any], moving: Names) -> tuple
 
 def _forward_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: Forward) -> tuple[Any, Any]:
     operation, moving = step.operation, _nonzero(step.operands, tangents)
+    if moving and operation.IS_COMPOSITE:
+        return _jvp_by_rules(operands, tangents, step=step)
     outputs, kept = _run_keeping(step, operands, tuple(moving))
 
     asked = {name: outputs[name] for name in step.outputs}
@@ -104,6 +106,8 @@ def _require_linear(step: Pass, inputs: Sequence[Any], is_linear_in: Callable[[s
 
 def _transpose_forward(cotangents: Sequence[Any], *inputs: Any, step: Forward) -> list[Any]:
     """For other operations' rules, linear solvers and `custom_jvp` rules."""
+    if step.operation.IS_COMPOSITE:  # Its parts know what they are linear in.
+        return _transpose_by_rules(cotangents, inputs, step, lambda names: True)
     point = _require_linear(step, inputs, step.operation.is_linear_in)
     linear = tuple(name for name, one in zip(step.operands, inputs) if ad.is_undefined_primal(one))
     _, kept = _run_keeping(dataclasses.replace(step, outputs=()), point, linear)
@@ -111,7 +115,13 @@ def _transpose_forward(cotangents: Sequence[Any], *inputs: Any, step: Forward) -
 
 
 def _transpose_backward(cotangents: Sequence[Any], *inputs: Any, step: Backward) -> list[Any]:
-    point = _require_linear(step, inputs, lambda names: not names & set(step.kept))
+    return _transpose_by_rules(cotangents, inputs, step, lambda names: not names & set(step.kept))
+
+
+def _transpose_by_rules(
+    cotangents: Sequence[Any], inputs: Sequence[Any], step: Pass, is_linear_in: Callable[[set[str]], bool]
+) -> list[Any]:
+    point = _require_linear(step, inputs, is_linear_in)
     linear = [index for index, one in enumerate(inputs) if ad.is_undefined_primal(one)]
     transposed = jax.linear_transpose(_restricted(step.by_rules, point, linear), *(point[index] for index in linear))
     gradients = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents)))))

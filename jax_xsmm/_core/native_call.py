@@ -96,7 +96,7 @@ def _lower(
 
 def _typed(value: Any) -> Any:
     if isinstance(value, tuple):
-        return np.array(value, np.int64)
+        return np.array(value, np.float32 if any(isinstance(one, float) for one in value) else np.int64)
     return value if isinstance(value, str) else np.float32(value) if isinstance(value, float) else np.int64(value)
 
 

@@ -62,6 +62,7 @@ class Operation(abc.ABC):
 
     PRODUCT: ClassVar[Primitive] = jax.lax.dot_general_p  # What plain JAX multiplies its `factors` with.
     RECOMPUTES: ClassVar[bool] = False  # Whether the backward kernel must find the bits that the forward one did.
+    IS_COMPOSITE: ClassVar[bool] = False  # Whether derivatives are those of the operations that its equations call.
 
     least_work: float = dataclasses.field(default=LEAST_WORK, kw_only=True, repr=False)  # That runs on the kernels.
 

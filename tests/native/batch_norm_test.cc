@@ -17,7 +17,7 @@ class NormCase {
       : shape_(shape),
         size_(shape.size()),
         channels_(shape.channels()),
-        activation_(random.OneIn(3) ? Activation::kRelu : random.AnyActivation()),
+        activation_(random.OneIn(3) ? Activation(Activation::kRelu) : random.AnyActivation()),
         uses_signs_(activation_ == Activation::kRelu && !random.OneIn(3)),
         centre_(random.Pick({0, 100})),
         x_(random.Floats(size_, random.FloatType(), 2, centre_)),

@@ -3,7 +3,7 @@
 namespace jax_xsmm {
 
 EpilogueCase::EpilogueCase(Random& random, const Values& sums, Index columns, const Array& dy)
-    : columns_(columns), activation_(random.AnyActivation()), product_(sums), dscale_(columns), dbias_(columns) {
+    : columns_(columns), activation_(random.AnyActivation(true)), product_(sums), dscale_(columns), dbias_(columns) {
   const auto like_y = [&] { return random.Floats(sums.size(), random.FloatType()); };
   bias_ = random.Maybe(random.Floats(columns));
   if (random.OneIn(4)) scale_ = random.Floats(columns);

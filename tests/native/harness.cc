@@ -70,7 +70,18 @@ void ForEachRun(const Scope& scope, const std::function<void(const Backend&, Tea
   for (std::future<void>& caller : callers) caller.get();
 }
 
+Activation Random::AnyActivation(bool kinks) {
+  if (!kinks || Coin()) return OneIn(5) ? Pick({kSoftplus, kMish}) : Activation::Code(Below(kExactGelu + 1));
+  Activation activation = Pick({Activation::kBounded, Activation::kClip, kGatedClip, kLeaky, kExponentialLinear});
+  activation.constants = {.offset = Pick({0.f, 0.75f}), .low = 0, .high = 1.5f, .factor = Pick({1.f, 0.25f})};
+  if (activation != kGatedClip && Coin()) activation.constants.low = -0.5f;
+  return activation;
+}
+
 ValueAndSlope Activated(Activation activation, double z) {
+  const auto [offset, low, high, factor, slope_at_low, slope_at_high] = activation.constants;
+  const double clip = factor * std::clamp<double>(z + offset, low, high);
+  const double clip_slope = z + offset > low && z + offset < high ? factor : 0;
   const double sigmoid = 1 / (1 + std::exp(-z));
   switch (int(activation)) {
     case int(Activation::kRelu):
@@ -89,6 +100,22 @@ ValueAndSlope Activated(Activation activation, double z) {
     case int(kExactGelu): {
       const double cumulative = std::erfc(-z / std::numbers::sqrt2) / 2;
       return {z * cumulative, cumulative + z * std::exp(-z * z / 2) / std::sqrt(2 * std::numbers::pi)};
+    }
+    case int(Activation::kBounded):
+      return {std::clamp<double>(z, low, high), z > low && z < high ? 1.0 : 0.0};
+    case int(Activation::kClip):
+      return {clip, clip_slope};
+    case int(kGatedClip):
+      return {z * clip, clip + z * clip_slope};
+    case int(kLeaky):
+      return {z > 0 ? z : factor * z, z > 0 ? 1 : z == 0 ? slope_at_low : factor};
+    case int(kExponentialLinear):
+      return {z > 0 ? z : factor * std::expm1(z), z > 0 ? 1 : factor * std::exp(z)};
+    case int(kSoftplus):
+      return {std::max(z, 0.0) + std::log1p(std::exp(-std::abs(z))), sigmoid};
+    case int(kMish): {
+      const double t = std::tanh(Activated(kSoftplus, z).value);
+      return {z * t, t + z * (1 - t * t) * sigmoid};
     }
     default:
       return {z, 1};

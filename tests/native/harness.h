@@ -15,9 +15,10 @@
 namespace jax_xsmm {
 
 // The codes in exported programs.
-constexpr Activation kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5}, kExactGelu{6};
+constexpr Activation::Code kSigmoid{2}, kTanh{3}, kGelu{4}, kSilu{5}, kExactGelu{6};
+constexpr Activation::Code kGatedClip{9}, kLeaky{10}, kExponentialLinear{11}, kSoftplus{12}, kMish{13};
 
-inline bool KeepsInput(Activation activation) { return activation >= kGelu; }
+inline bool KeepsInput(Activation activation) { return activation >= kGelu && activation != Activation::kBounded; }
 
 [[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
 inline void Expect(bool condition, const char* message) {
@@ -37,7 +38,8 @@ class Random {
     return choices.begin()[Below(choices.size())];
   }
   Type FloatType() { return Pick({Type::kF32, Type::kBf16}); }
-  Activation AnyActivation() { return Activation(Below(int(kExactGelu) + 1)); }
+  // Those with kinks are only for tests whose oracle knows which side of one a sum has fallen on.
+  Activation AnyActivation(bool kinks = false);
 
   Array Floats(Index count, Type type = Type::kF32, double reach = 1, double centre = 0);
   Array Integers(Index count, Type type, Index low, Index high);

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "epilogue_oracle.h"
-#include "layers/conv/conv.h"
+#include "layers/conv/chain.h"
 #include "layers/pool/pool.h"
 
 namespace jax_xsmm {
@@ -68,14 +68,37 @@ Conv FastConv(Random& random) {
   return conv;
 }
 
-// One channel, and lines that are long enough to fill the lanes.
+// One channel, and a wide window.
 Conv FilterConv(Random& random) {
   Conv conv{AnyGeometry(random, true), 1, 1, 1, random.FloatType(), false};
   conv.geometry.batch = 1 + random.Below(2);
   Axis& axis = conv.geometry.axes[2];
   axis.window = random.Pick({6, 19, 70}), axis.dilation = 1, axis.padding = random.Below(axis.window + 9) - 2;
-  axis.input = 100 + random.Below(random.Pick({40, 600})), axis.output = axis.input * axis.input_dilation / axis.stride;
+  axis.input = random.Pick({1, 100}) + random.Below(random.Pick({40, 600})),
+  axis.output = axis.input * axis.input_dilation / axis.stride;
   for (Axis& outer : std::span(conv.geometry.axes, 2)) outer.output = std::min<Index>(outer.output, 2);
+  return conv;
+}
+
+// Transposed, with few outputs.
+Conv ScatteredConv(Random& random) {
+  Conv conv{AnyGeometry(random, true), 1, random.Pick({8, 17}), random.Pick({1, 3, 20}), random.FloatType(), false};
+  conv.geometry.batch = 1 + random.Below(2);
+  Axis& width = conv.geometry.axes[2];
+  width.dilation = 1, width.input_dilation = random.Pick({2, 3}), width.window = width.input_dilation + random.Below(4);
+  if (conv.geometry.axes[1].input == 1) width.input += random.Below(150);
+  for (Axis& axis : conv.geometry.axes)
+    axis.stride = 1, axis.output = axis.input * axis.input_dilation + random.Below(3);
+  return conv;
+}
+
+// Depthwise, with long lines, and sometimes a window that is summed in parts.
+Conv DepthwiseConv(Random& random) {
+  Conv conv{{1, {}}, random.Pick({2, 24, 37}), 1, 1, random.FloatType(), false};
+  const Index window = random.Pick({2, 5, 7, 100}), stride = random.Pick({1, 2}), input = 1 + random.Below(120);
+  conv.geometry.axes[1] = {2, 2, 3, 1, 1, 1, 1};
+  conv.geometry.axes[2] = {input, input / stride + 1, window, stride, 1, 1, random.Below(window + 1)};
+  if (window == 100) conv.geometry.axes[1] = {3, 1, 3}, conv.groups = 3;
   return conv;
 }
 
@@ -102,7 +125,7 @@ void CheckPaddingIsFree(const Scope& scope) {
   const Axis axis{7, 4, 3, 2, 1, 1, 1};
   std::vector<float> read(1 << 14), written(read.size());
   const Pointer in{read.data()}, out{written.data()};
-  const Conv conv{{8, {{}, axis, axis}}, 1, 8, 16, Type::kF32, true, in, in};
+  const Conv conv{{8, {{}, axis, axis}}, 1, 16, 16, Type::kF32, true, in, in};
   Team alone;
   multiply_adds = 0;
   ConvForward(backend, alone, conv, out);
@@ -169,8 +192,72 @@ void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_t
   });
 }
 
+// [batch, rows, columns] as [batch, columns, rows].
+Values Transposed(const Values& images, Index rows, Index columns) {
+  Values turned(images.size());
+  for (size_t i = 0; i < images.size(); ++i) {
+    turned[i - i % (rows * columns) + i % columns * rows + i / columns % rows] = images[i];
+  }
+  return turned;
+}
+
+void CheckChain(const Scope& scope, Random& random) {
+  const bool x_in_planes = random.OneIn(3), y_in_planes = random.OneIn(3),
+             is_large = scope.work >= 1e6 && random.OneIn(4);
+  Geometry geometry{random.Pick({1, 2, 5}), {}};
+  for (int i : {1, 2}) geometry.axes[i].output = is_large ? 50 + random.Below(9) : 1 + random.Below(20);
+  if (is_large) geometry.batch = 1;
+  Index channels = random.Pick({3, 17});
+  Array x = random.Floats(geometry.outputs() * channels);
+  Values image = x.values;
+  if (x_in_planes) x.values = Transposed(image, geometry.outputs() / geometry.batch, channels);
+  std::vector<Conv> layers;
+  std::vector<Array> kernels, biases;
+  for (Index index = random.Below(2), end = 2 + random.Below(2); index < end; ++index) {
+    for (int i : {1, 2}) {
+      Axis& axis = geometry.axes[i] = {geometry.axes[i].output, geometry.axes[i].output};
+      if (index != 1) continue;
+      axis.window = 1 + random.Below(5), axis.stride = random.Pick({1, 1, 2, 3}),
+      axis.dilation = random.Pick({1, 1, 2});
+      axis.padding = random.Below(7) - 1, axis.output = axis.input / axis.stride + 1 + random.Below(4);
+    }
+    const Index inputs = index == 1 ? 1 : channels, outputs = index == 1           ? channels
+                                                              : is_large && !index ? 70
+                                                                                   : random.Pick({5, 24});
+    layers.push_back({geometry, channels / inputs, inputs, outputs * inputs / channels, Type::kF32, true});
+    layers.back().epilogue.activation = random.AnyActivation(true);
+    const Array &kernel = kernels.emplace_back(random.Floats(geometry.places() * inputs * outputs)),
+                &bias = biases.emplace_back(random.Floats(outputs));
+    Values sums(geometry.outputs() * outputs);
+    for (const Link& link : Links(geometry)) {
+      for (Index i = 0; i < inputs * outputs; ++i) {
+        sums[link.output * outputs + i % outputs] +=
+            image[link.input * channels + (index == 1 ? i : i / outputs)] * kernel[link.place * inputs * outputs + i];
+      }
+    }
+    for (size_t i = 0; i < sums.size(); ++i)
+      sums[i] = Activated(layers.back().epilogue.activation, sums[i] + bias[i % outputs]).value;
+    image = sums, channels = outputs;
+  }
+  const Index pixels = geometry.outputs() / geometry.batch;
+  const Values planes = Transposed(image, pixels, channels);
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    std::vector<Conv> own = layers;
+    for (size_t i = 0; i < own.size(); ++i)
+      own[i].kernel = memory.Input(kernels[i]), own[i].epilogue.bias = memory.Input(biases[i]).as<float>();
+    own[0].x = memory.Input(x);
+    const Pointer y = memory.Output(image.size(), Type::kF32), turned = memory.Output(image.size(), Type::kF32);
+    ChainForward(backend, team, {own, x_in_planes, y_in_planes}, y);
+    ExpectClose("the chain's y", y, y_in_planes ? planes : image, kTolerance);
+    TransposeImages(backend, team, y, turned, geometry.batch, y_in_planes ? channels : pixels,
+                    y_in_planes ? pixels : channels);
+    ExpectClose("its transposition", turned, y_in_planes ? image : planes, kTolerance);
+  });
+}
+
 void CheckPools(const Scope& scope, Random& random) {
-  const Geometry geometry = AnyGeometry(random, false);
+  Geometry geometry = AnyGeometry(random, false);
+  if (random.OneIn(6)) geometry = {1 + random.Below(3), {{}, {}, {21, 1, 21}}};  // A global pool.
   const Index channels = random.Pick({1, 3, 16, 21});
   const Array x = random.Floats(geometry.inputs() * channels, random.FloatType());
   const Array dy = random.Floats(geometry.outputs() * channels, x.type);
@@ -219,6 +306,9 @@ void TestWindows(const Scope& scope) {
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FastConv(random), true); });
   few.cases = 1 + scope.cases / 8;
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FilterConv(random), random.Coin()); });
+  ForEachCase(few, [&](Random& random) { CheckConv(few, random, ScatteredConv(random), random.Coin()); });
+  ForEachCase(few, [&](Random& random) { CheckConv(few, random, DepthwiseConv(random), random.Coin()); });
+  ForEachCase(few, [&](Random& random) { CheckChain(few, random); });
   CheckPaddingIsFree(scope);
   Random random(0);
   const Axis padded{3, 3, 3, 1, 1, 1, 1};  // With enough images for the rows of AMX's tiles.

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 from support import assert_close
 
 import jax_xsmm as jx
@@ -100,6 +101,22 @@ def assert_same(function, *args, outside=lambda function: function, tolerance=2e
         for part in expected:
             assert_alike({part: actual[part]}, {part: expected[part]}, tolerance)
     return found(accelerated, *args)
+
+
+def equations(jaxpr):
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def fused(function, *args):
+    """The epilogue of each layer."""
+    passes = [
+        one.params["step"] for one in equations(jax.make_jaxpr(jx.accelerate(function))(*args)) if "step" in one.params
+    ]
+    layers = [layer for step in passes for layer in getattr(step.operation, "layers", [step.operation])]
+    return [layer.epilogue for layer in layers if hasattr(layer, "epilogue")]
 
 
 def only(names, *kinds):

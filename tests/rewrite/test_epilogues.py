@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import jaxprs_in_params
-from rewrite.checks import KERNEL, XS, X, assert_alike, assert_same, noise
+from rewrite.checks import KERNEL, XS, X, assert_alike, assert_same, equations, fused, noise
 
 import jax_xsmm as jx
 
@@ -29,22 +28,6 @@ PRODUCTS = {
         (6, 1, 1),
     ),
 }
-
-
-def equations(jaxpr):
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
-def fused(function, *args):
-    """The epilogue of each layer."""
-    passes = [
-        one.params["step"] for one in equations(jax.make_jaxpr(jx.accelerate(function))(*args)) if "step" in one.params
-    ]
-    layers = [layer for step in passes for layer in getattr(step.operation, "layers", [step.operation])]
-    return [layer.epilogue for layer in layers if hasattr(layer, "epilogue")]
 
 
 def drawn(seed, kind):

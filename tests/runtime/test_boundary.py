@@ -14,6 +14,8 @@ from support import assert_close, normal, wide
 from support.every_target import (
     attention_inputs,
     attention_step,
+    blocks_inputs,
+    blocks_step,
     epilogue_inputs,
     epilogue_step,
     inputs,
@@ -98,6 +100,7 @@ def well_formed_calls():
         jax.jit(shared_input_step(jx)).lower(*epilogue_inputs())
         jax.jit(attention_step(jx)).lower(*attention_inputs())
         jax.jit(scans_step(jx)).lower(*scans_inputs())
+        jax.jit(blocks_step(jx)).lower(*blocks_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 
@@ -118,6 +121,8 @@ def wrong_size(call, rng):
         shape[-2] += 1
     elif "geometry" in call.attributes:  # Any sizes in space are valid, and XLA drops a call whose one result is empty.
         shape[-1] += 1
+    elif call.target == "conv_chain":  # Any windows and any size of x are valid, but "layers" fixes that of y.
+        call.results[0].shape[rng.randint(-4, -1)] += 1
     elif call.target.startswith("attention"):  # XLA drops a call whose results are empty, and masks broadcast.
         shape[axis] += 20
     else:
@@ -156,7 +161,7 @@ def attribute_out_of_range(call, rng):
     name = rng.choice(
         sorted(call.attributes.keys() & {"groups", "activation", "compute", "cell", "post_ops", "geometry"})
     )
-    code = rng.choice([-1, 9, 2**32, 2**32 + 1, -(2**63), 2**63 - 1])
+    code = rng.choice([-1, 40, 2**32, 2**32 + 1, -(2**63), 2**63 - 1])
     call.attributes[name] = np.array([code], np.int64) if name in ("post_ops", "geometry") else np.int64(code)
 
 

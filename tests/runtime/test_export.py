@@ -13,6 +13,8 @@ from support.every_target import (
     SPARSE,
     attention_inputs,
     attention_step,
+    blocks_inputs,
+    blocks_step,
     epilogue_inputs,
     epilogue_step,
     inputs,
@@ -49,6 +51,7 @@ LATER_STEPS = {
     "shifts_v1": (shift_step, epilogue_inputs),
     "shared_input_v1": (shared_input_step, epilogue_inputs),
     "attention_v1": (attention_step, attention_inputs),
+    "blocks_v1": (blocks_step, blocks_inputs),
     "scans_v1": (scans_step, scans_inputs),
 }
 TOLERANCE = 2e-5
@@ -108,7 +111,7 @@ def test_the_saved_steps_use_every_target():
     programs = [load()[0], *(load_step(name)[0] for name in LATER_STEPS)]
     assert {target for program in programs for target in targets(program)} == set(_extension.targets())
     later = {"mask", "peepholes", "dpeepholes", "attention", "dattention", "packed_projection", "dprojection"}
-    later |= {"dx_so_far", "unrounded", "bounds", "keep", "factors", "dropout", "ddrive", "dinitial"}
+    later |= {"dx_so_far", "unrounded", "bounds", "keep", "factors", "dropout", "ddrive", "dinitial", "x_scale"}
     assert later <= {name for program in programs for name in buffers(program.as_text())}
 
 

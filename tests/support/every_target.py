@@ -196,3 +196,28 @@ def scans_step(ops):
 
 def scans_inputs():
     return waves((4, 3, 5), (4, 3, 5), (5, 2), (4, 3, 2), (4, 3, 2), (3, 5, 2), (5, 5))
+
+
+def blocks_step(ops):
+    """A chain with every buffer, packed and scaled operands, moved channels, and each family of activations."""
+    fixed = np.cos(np.arange(6 * 4, dtype=np.float32)).reshape(1, 1, 6, 4)
+
+    def conv(x, kernel, layout="NHWC"):
+        groups, kernel = x.shape[layout.index("C")] // kernel.shape[2], kernel.astype(x.dtype)
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, (layout, "HWIO", layout), groups)
+
+    def block(x, widen, depthwise, narrow, column):
+        y = jax.nn.relu6((conv(x, widen) - column) * column + column)
+        y = jnp.clip(conv(jax.nn.hard_swish(conv(y, depthwise)), narrow) + x, -1, 2)
+        return conv(jax.nn.elu(conv(y * x[:, :1, :1], widen), 0.5), fixed)
+
+    def planes(x, depthwise):
+        y = jax.nn.leaky_relu(conv(x, depthwise[..., :3], "NCHW"), 0.2)
+        return jnp.sin(y).sum() + jax.nn.mish(jax.nn.softplus(y[0, 0] @ x[0, 0].T) @ x[0, 1]).sum()
+
+    block, planes = (jx.accelerate(one) if ops is jx else one for one in (block, planes))
+    return lambda *arrays: (block(*arrays), planes(arrays[0], arrays[2]), jax.grad(planes)(arrays[0], arrays[2]))
+
+
+def blocks_inputs():
+    return waves((2, 3, 5, 4), (1, 1, 4, 6), (3, 2, 1, 6), (1, 1, 6, 4), (6,))

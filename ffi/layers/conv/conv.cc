@@ -11,28 +11,32 @@ namespace {
 
 Sweep ForwardSweep(const Conv& conv) {
   const Index columns = conv.groups * conv.outputs;
-  return {conv.geometry,
-          conv.groups,
-          conv.inputs,
-          conv.outputs,
-          conv.compute,
-          conv.x,
-          conv.kernel,
-          conv.inputs * columns,
-          conv.outputs,
-          columns,
-          1};
+  return {.geometry = conv.geometry,
+          .groups = conv.groups,
+          .inputs = conv.inputs,
+          .outputs = conv.outputs,
+          .compute = conv.compute,
+          .x = conv.x,
+          .kernel = conv.kernel,
+          .place_stride = conv.inputs * columns,
+          .group_stride = conv.outputs,
+          .input_stride = columns,
+          .output_stride = 1,
+          .panels = conv.panels,
+          .x_scale = conv.x_scale};
 }
 
-Sweep AdjointSweep(const Conv& conv, Pointer dz) {
-  Sweep sweep = ForwardSweep(conv);
-  sweep.geometry = conv.geometry.Adjoint(), sweep.x = dz;
-  std::swap(sweep.inputs, sweep.outputs), std::swap(sweep.input_stride, sweep.output_stride);
-  return sweep;
+// With one channel and short lines, only the taps can fill the lanes.
+bool HasOnlyTaps(const Sweep& sweep) {
+  const Axis& width = sweep.geometry.axes[2];
+  return sweep.groups == 1 && width.dilation == 1 && width.input_dilation == 1 && width.window >= kLeastGatheredTaps;
 }
 
 const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
-  if (sweep.inputs == 1 && sweep.outputs == 1) return SuitsFilter(sweep) ? kFilter : kDepthwise;
+  if (sweep.x_scale) return kByPhases;
+  if (sweep.inputs == 1 && sweep.outputs == 1)
+    return SuitsFilter(sweep) ? kFilter : HasOnlyTaps(sweep) ? kByPhases : kDepthwise;
+  if (ScatteringPays(sweep)) return kScattered;
   const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
   return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPhases;
 }
@@ -58,6 +62,18 @@ void BackToSums(const Backend& backend, Team& team, const Conv& conv, const Conv
 
 }  // namespace
 
+bool Conv::MayHavePanels(Type type) const {
+  const bool spread = std::ranges::any_of(geometry.axes, [](const Axis& axis) { return axis.input_dilation > 1; });
+  return groups == 1 && !spread && type == compute && inputs % (kWordBytes / SizeOf(type)) == 0;
+}
+
+Sweep Sweep::Adjoint(Pointer dz) const {
+  Sweep adjoint = *this;
+  adjoint.geometry = geometry.Adjoint(), adjoint.x = dz, adjoint.panels = {}, adjoint.x_scale = nullptr;
+  std::swap(adjoint.inputs, adjoint.outputs), std::swap(adjoint.input_stride, adjoint.output_stride);
+  return adjoint;
+}
+
 void ConvOutput::Apply(const Backend& backend, SumBlock block, Index pixel, Index step, Index channel) const {
   ApplyEpilogue(backend, epilogue.From(pixel, channel, step), block);
 }
@@ -81,7 +97,8 @@ void ConvForward(const Backend& backend, Team& team, const Conv& conv, Pointer y
 void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
   if (conv.outputs) BackToSums(backend, team, conv, gradients);
   const Pointer dz = gradients.dz ? gradients.dz : gradients.dy;
-  if (gradients.dx) Convolve(backend, team, conv, AdjointSweep(conv, dz), {gradients.dx, conv.groups * conv.inputs});
+  if (gradients.dx)
+    Convolve(backend, team, conv, ForwardSweep(conv).Adjoint(dz), {gradients.dx, conv.groups * conv.inputs});
   const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
   if (!gradients.dkernel || weights == 0) return;
   const Sweep sweep = ForwardSweep(conv);

@@ -3,6 +3,7 @@
 
 #include "base/team.h"
 #include "gemm/gradient_sums.h"
+#include "gemm/operand.h"
 #include "layers/windows/geometry.h"
 
 namespace jax_xsmm {
@@ -14,6 +15,11 @@ struct Conv {
   bool exact;                   // Whether the products must be summed directly.
   Pointer x = {}, kernel = {};  // The kernel is [places, inputs, groups * outputs].
   Epilogue epilogue = {};       // Its rows are pixels.
+  // Only the forward pass takes these two, and only with one group.
+  Operand panels = {};             // The kernel again, packed, if the layer MayHavePanels.
+  const float* x_scale = nullptr;  // [batch, inputs], by which a float32 pointwise layer first multiplies x.
+
+  bool MayHavePanels(Type type) const;
 };
 
 struct ConvGradients {

@@ -144,7 +144,9 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
 bool SuitsFilter(const Sweep& sweep) {
   const Axis& width = sweep.geometry.axes[2];
   if (sweep.groups != 1 || std::abs(width.dilation) != 1 || width.stride > kLongestStride) return false;
-  return width.window >= 2 * width.stride * width.input_dilation && width.output >= 2 * kPanel * width.input_dilation;
+  const Index least_outputs = width.window >= kLeastGatheredTaps ? kPanel / 2 : 2 * kPanel;
+  return width.window >= 2 * width.stride * width.input_dilation &&
+         width.output >= least_outputs * width.input_dilation;
 }
 
 constinit const Method kFilter = {Convolve, KernelGradient};

@@ -40,6 +40,8 @@ class Forward {
         sweep_(sweep),
         phase_(phase),
         output_(output),
+        early_(output.epilogue.InRegisters()),
+        late_{output.y, output.channels, output.epilogue.AfterRegisters()},
         x_(sweep.geometry, &Axis::input, sweep.groups * sweep.inputs),
         tile_(TileOf(backend, sweep.compute)),
         depth_(phase.taps() * sweep.inputs),
@@ -117,28 +119,33 @@ class Forward {
     const Comb::Segment* wide = &width.SegmentOf(line.first);
     for (Line part = line; part.first < line.first + line.count; part.first += part.count, ++wide) {
       part.count = std::min(wide->end, line.first + line.count) - part.first;
-      // Evenly spaced outputs: how many, and how far apart they are in x and in the sums.
+      // Evenly spaced outputs: how many, and how far apart they are in x, in the sums and in y's pixels.
       struct {
-        Index count, x, sums;
-      } rows{part.count, width.stride * x_.pixel, sums.stride}, repeats{lines.count, lines.x, line_sums};
+        Index count, x, sums, pixels;
+      } rows{part.count, width.stride * x_.pixel, sums.stride, width.output_step},
+          repeats{lines.count, lines.x, line_sums, lines.outputs};
       if (rows.count < 2 * lines.count && rows.count != lines.count) std::swap(rows, repeats);
-      ForEachProduct(part, *wide, group, column, [&](Gemm& gemm) {
+      ForEachProduct(part, *wide, group, column, [&](Gemm& gemm, bool is_last) {
         gemm.rows = rows.count, gemm.columns = columns, gemm.a.outer_stride = rows.x;
         gemm.out = {sums.Row(part.first - line.first), rows.sums};
         for (Index i = 0; i < repeats.count; ++i) {
+          const Index first = pixel + (part.first - line.first) * width.output_step + i * repeats.pixels;
+          const Epilogue steps = early_.From(first, channel, rows.pixels);
+          gemm.steps = is_last && !steps.IsEmpty() ? &steps : nullptr;
           gemm.depth ? MultiplyBlock(backend_, gemm) : Clear(gemm);
           gemm.a.data = gemm.a.data + repeats.x, gemm.out.origin = gemm.out.origin + repeats.sums;
         }
       });
     }
     for (Index i = 0; i < lines.count; ++i) {
-      output_.Finish(backend_, {sums.From(0, i * line_sums), 0, 0, line.count, columns}, pixel + i * lines.outputs,
-                     width.output_step, channel);
+      late_.Finish(backend_, {sums.From(0, i * line_sums), 0, 0, line.count, columns}, pixel + i * lines.outputs,
+                   width.output_step, channel);
     }
   }
 
-  static void Clear(const Gemm& gemm) {
+  void Clear(const Gemm& gemm) const {
     for (Index row = 0; row < gemm.rows; ++row) std::fill_n(gemm.out.Row(row).as<float>(), gemm.columns, 0);
+    if (gemm.steps) ApplyEpilogue(backend_, *gemm.steps, {gemm.out, 0, 0, gemm.rows, gemm.columns});
   }
 
   // Those that add up to a segment's first output; one of no depth if it has no tap. The batch is the lines of the
@@ -150,7 +157,7 @@ class Forward {
     const Index w = width.tap_stride < 0 ? wide.end_tap - 1 : wide.first_tap;
     const bool joins = TapsAdjoin(sweep_, width);
     Gemm gemm{};
-    if (taps == 0 || lines == 0 || deep.first_tap == deep.end_tap) return body(gemm);
+    if (taps == 0 || lines == 0 || deep.first_tap == deep.end_tap) return body(gemm, true);
     gemm.compute = sweep_.compute, gemm.depth = (joins ? taps : 1) * sweep_.inputs, gemm.batch = joins ? lines : taps;
     for (Index d = deep.first_tap; d < deep.end_tap; ++d) {
       for (Index h = high.first_tap; h < high.end_tap; h += joins ? lines : 1) {
@@ -158,7 +165,7 @@ class Forward {
                   joins ? height.tap_stride * x_.line : std::abs(width.tap_stride) * x_.pixel};
         gemm.b = weights_[group].From(column, RowOfWeights(d, h, w));
         gemm.b.batch_stride = (joins ? width.taps : 1) * sweep_.inputs * kPanel;
-        body(gemm);
+        body(gemm, d + 1 == deep.end_tap && (joins || h + 1 == high.end_tap));
         gemm.start = Start::kResume;
       }
     }
@@ -168,6 +175,8 @@ class Forward {
   const Sweep& sweep_;
   const WindowPhase& phase_;
   const ConvOutput& output_;
+  const Epilogue early_;
+  const ConvOutput late_;  // With the rest of the epilogue.
   const Pitches x_;
   const TileSize tile_;
   const Index depth_;
@@ -321,7 +330,7 @@ bool ConvolvesInPlace(const Backend& backend, const Sweep& sweep, const WindowPh
   const Format format = Weights::FormatFor(backend, sweep.compute, kPanel);
   if (sweep.x.type != sweep.compute || format == Format::kRoundedF32 || sweep.inputs % ElementsPerWord(format))
     return false;
-  if (phase.IsPointwise() || phase.taps() == 0) return false;
+  if (phase.geometry.IsPointwise() || phase.taps() == 0) return false;
   if (phase.taps() * sweep.inputs / ElementsPerWord(format) > kLongSum) return false;
   const Index run = (TapsAdjoin(sweep, phase.width) ? phase.width.taps : 1) * sweep.inputs / ElementsPerWord(format);
   const Index slab_bytes =

@@ -29,7 +29,11 @@ struct Sweep {
   Type compute;
   Pointer x, kernel;
   Index place_stride, group_stride, input_stride, output_stride;  // Of the kernel.
+  Operand panels = {};                                            // These two are as in Conv.
+  const float* x_scale = nullptr;
 
+  // The one that gives the gradient of x.
+  Sweep Adjoint(Pointer dz) const;
   // One group's matrix at one place of the window, as a right operand.
   Operand KernelAt(Index place, Index group) const {
     return {kernel + place * place_stride + group * group_stride, output_stride, input_stride};
@@ -52,9 +56,11 @@ constexpr Index Rounds(Index pixels, Index parts) { return 1 + pixels / (parts *
 extern const Method kByPhases;   // Any convolution.
 extern const Method kDepthwise;  // One input and one output in each group.
 extern const Method kFilter;     // Where SuitsFilter.
+extern const Method kScattered;  // Where ScatteringPays.
 extern const Method kWinograd;   // Where WinogradPays, on float32 arrays.
 
 bool SuitsFilter(const Sweep& sweep);
+bool ScatteringPays(const Sweep& sweep);
 bool WinogradPays(const Sweep& sweep);
 
 }  // namespace jax_xsmm

@@ -2,6 +2,7 @@
 // That takes in the padding, the rounding, and lines of any length.
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "gemm/blocking.h"
 #include "gemm/weights.h"
@@ -47,6 +48,10 @@ class Patches {
   }
   // Whether the runs are all of the kernel's rows, in order and with nothing between them.
   bool IsWholeKernel() const { return phase_.taps() == sweep_.geometry.places() && run_ == padded_run_; }
+  // And whether those rows are evenly spaced.
+  bool IsOneMatrix() const {
+    return IsWholeKernel() && (phase_.taps() == 1 || sweep_.place_stride == sweep_.inputs * sweep_.input_stride);
+  }
 
   // The rows of some pixels. A pointwise layer's may be x's own.
   Matrix Gather(Index group, Index first, Index end, Pointer buffer) const {
@@ -54,12 +59,16 @@ class Patches {
     const Pointer x = sweep_.x + group * sweep_.inputs;
     if (IsInPlace()) return {x + first * channels, channels};
     const Matrix rows{buffer, Stride(depth())};
-    if (depth())
+    if (sweep_.x_scale) {
+      Scale(first, end, rows);
+    } else if (depth()) {
       phase_.ForEachLine(first, end, [&](const Line& line) { GatherLine(x, line, rows.From(line.done, 0)); });
+    }
     return rows;
   }
   bool IsInPlace() const {
-    return phase_.IsPointwise() && run_ == padded_run_ && sweep_.x.type == type_ && format_ != Format::kRoundedF32;
+    return phase_.geometry.IsPointwise() && run_ == padded_run_ && sweep_.x.type == type_ &&
+           format_ != Format::kRoundedF32 && !sweep_.x_scale;
   }
 
   // Runs are written in order, as each spills zeros into the next.
@@ -91,6 +100,15 @@ class Patches {
   }
 
  private:
+  void Scale(Index first, Index end, Matrix rows) const {
+    const Index channels = sweep_.inputs, image = phase_.pixels() / sweep_.geometry.batch;
+    for (Index pixel = first, count; pixel < end; pixel += count) {
+      count = std::min(end, RoundUp(pixel + 1, image)) - pixel;
+      backend_.windows.scale({sweep_.x + pixel * channels, channels}, sweep_.x_scale + pixel / image * channels,
+                             rows.From(pixel - first, 0), count, channels);
+    }
+  }
+
   bool JoinsTaps() const {
     return sweep_.groups == 1 && phase_.width.tap_stride == 1 && phase_.width.place_step == 1 &&
            sweep_.place_stride == sweep_.inputs * sweep_.input_stride;
@@ -107,24 +125,34 @@ class Patches {
 void ConvolvePhase(const Backend& backend, Team& team, const Sweep& sweep, const WindowPhase& phase,
                    const ConvOutput& output) {
   const Patches patches(backend, sweep, phase);
-  const PhaseWeights weights(backend, team, sweep, patches.format(), patches.depth(),
-                             [&](auto body) { patches.ForEachRun(body); });
-  const Index block = EvenPiece(phase.pixels(), patches.BlockPixels(kLeastPatches)), columns = sweep.outputs;
+  // Few pixels would wait for the weights to be packed. A product packs them block by block, as it fetches them.
+  const bool is_few = phase.pixels() <= kMostStreamingPixels && sweep.groups == 1;
+  const bool streams = is_few && !sweep.panels.data && patches.IsOneMatrix();
+  std::optional<PhaseWeights> weights;
+  if (!streams)
+    weights.emplace(backend, team, sweep, patches.format(), patches.depth(),
+                    [&](auto body) { patches.ForEachRun(body); });
+  const Index block = is_few ? phase.pixels() : EvenPiece(phase.pixels(), patches.BlockPixels(kLeastPatches));
+  const Index columns = sweep.outputs, stride = patches.Stride(patches.depth());
   team.Split(CeilDiv(phase.pixels(), block), [&](Index index, Team& share) {
     const Index first = index * block, end = std::min(phase.pixels(), first + block);
-    const Scratch rows(!patches.IsInPlace() * block * patches.Stride(patches.depth()), patches.type());
+    const Scratch rows(!patches.IsInPlace() * block * stride, patches.type());
     const Scratch buffer(!phase.IsWhole() * block * columns);
     for (Index group = 0; group < sweep.groups; ++group) {
-      const Index channel = group * columns;
-      const auto epilogue = [&](SumBlock& sums) { output.Apply(backend, sums, first, 1, channel); };
+      const Index channel = group * columns, piece = CeilDiv(end - first, share.size());
+      share.For(patches.IsInPlace() ? 0 : CeilDiv(end - first, piece), [&](Index part) {
+        patches.Gather(group, first + part * piece, std::min(end, first + (part + 1) * piece),
+                       rows.pointer() + part * piece * stride);
+      });
+      const Epilogue steps = output.epilogue.From(first, channel);
       Gemm gemm{.rows = end - first,
                 .columns = columns,
                 .depth = patches.depth(),
-                .compute = patches.type(),
-                .a = Operand::ByRows(patches.Gather(group, first, end, rows.pointer())),
-                .b = weights[group],
+                .compute = streams || sweep.panels.data ? sweep.compute : patches.type(),
+                .a = Operand::ByRows(patches.Gather(group, first, first, rows.pointer())),
+                .b = streams ? sweep.KernelAt(0, 0) : (*weights)[group],
                 .out = {buffer.pointer(), columns}};
-      if (phase.IsWhole()) gemm.out = output.At(first).From(0, channel), gemm.epilogue = epilogue;
+      if (phase.IsWhole()) gemm.out = output.At(first).From(0, channel), gemm.steps = &steps;
       Multiply(backend, share, gemm);
       if (phase.IsWhole()) continue;
       phase.ForEachLine(first, end, [&](const Line& line) {

@@ -6,10 +6,11 @@ namespace jax_xsmm {
 
 PhaseWeights::PhaseWeights(const Backend& backend, Team& team, const Sweep& sweep, Format format, Index depth,
                            Runs runs)
-    : panel_stride_((depth / ElementsPerWord(format) | 1) * kPanel * ElementsPerWord(format)),
-      panels_(CeilDiv(sweep.outputs, kPanel)),
+    : given_(sweep.panels),
+      panel_stride_((depth / ElementsPerWord(format) | 1) * kPanel * ElementsPerWord(format)),
+      panels_(given_.data ? 0 : CeilDiv(sweep.outputs, kPanel)),
       buffer_(sweep.groups * panels_ * panel_stride_, format == Format::kBf16Pairs ? Type::kBf16 : Type::kF32) {
-  const Index pieces = CeilDiv(sweep.outputs, kWeightColumns);
+  const Index pieces = CeilDiv(panels_ * kPanel, kWeightColumns);
   team.For(sweep.groups * pieces, [&](Index task) {
     const Index group = task / pieces, column = task % pieces * kWeightColumns;
     runs([&](Index row, Index place, Index count) {

@@ -6,7 +6,7 @@
 
 namespace jax_xsmm {
 
-// The kernel's rows for a phase, as panels for each group.
+// The kernel's rows for a phase, as panels for each group. They are the sweep's own, if it has any.
 class PhaseWeights {
  public:
   // Calls body(first row of the panels, first place in the window, rows of the kernel) for all of the depth.
@@ -15,10 +15,11 @@ class PhaseWeights {
   PhaseWeights(const Backend& backend, Team& team, const Sweep& sweep, Format format, Index depth, Runs runs);
 
   Operand operator[](Index group) const {
-    return Operand::Panels(buffer_.pointer() + group * panels_ * panel_stride_, panel_stride_);
+    return given_.data ? given_ : Operand::Panels(buffer_.pointer() + group * panels_ * panel_stride_, panel_stride_);
   }
 
  private:
+  const Operand given_;
   const Index panel_stride_, panels_;
   const Scratch buffer_;
 };

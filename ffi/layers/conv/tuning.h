@@ -9,6 +9,8 @@ constexpr Index kLeastPartPixels = 64;        // That pay for a gradient of thei
 constexpr Index kWeightColumns = 4 * kPanel;  // That are packed together, and the least that meet all the images.
 constexpr double kLaneCost = 8, kDepthwiseOutputCost = 4;  // In a tile's multiply-adds, and in taps.
 
+constexpr Index kMostDepthwiseTaps = 256;  // Whose tables of pixels are made at once.
+
 // In place.
 constexpr Index kLeastRun = 3;  // Words that lie side by side in the image.
 constexpr double kMostSlabShareOfL2 = 5. / 8;
@@ -29,6 +31,7 @@ constexpr Index kMostPairedPhases = 5, kLeastOddBatch = 9;
 // Gathered patches: the pixels of a block, which should stay in cache and must pay for a pass over the weights.
 constexpr Index kPatchBlocksInL2 = 3;
 constexpr Index kLeastPatches = 96, kMostPatches = 1024;
+constexpr Index kMostStreamingPixels = 256;                               // That make one block, whatever its size.
 constexpr Index kLeastGradientPatches = 128, kMostGradientPatches = 256;  // For each thread,
 constexpr Index kLeastSharedPatches = 512, kMostSharedPatches = 2048;     // and for several together.
 
@@ -41,9 +44,22 @@ constexpr Index kLeastPartTiles = 16;      // That pay for a gradient of their o
 constexpr Index kFinishedTiles = 8;        // Whose outputs are still in the first cache for the epilogue.
 constexpr Index kTransformedPiece = 1024;  // Weights of a gradient that one task transforms back.
 
+// Scattered products.
+constexpr Index kLeastScatteredInputs = 8;   // With fewer, adding the products takes longer than making them.
+constexpr Index kLeastScatteredPixels = 48;  // That pay for a pass over the weights.
+constexpr Index kUsualTileRows = 6;
+constexpr Index kLeastSlabWindows = 8;  // Beside which the inputs that two slabs share are few.
+
+// Chains of layers.
+constexpr double kBandsShareOfL2 = 5. / 8;
+constexpr Index kLeastStripRows = 7;  // Beside which the rows that two strips share are few.
+constexpr int kStripsPerThread = 4;
+constexpr Index kTransposedSide = 256;  // Of a piece of an image whose channels are moved.
+
 // Filters of one channel.
 constexpr Index kLongestPiece = 512;         // Outputs that are summed together.
 constexpr Index kLongestCorrelation = 1024;  // Terms with which its inputs stay in the first cache.
 constexpr Index kLongestStride = 16;
+constexpr Index kLeastGatheredTaps = 8;  // Of a line of the window, that pay for a call of their own.
 
 }  // namespace jax_xsmm

@@ -11,7 +11,6 @@ namespace jax_xsmm {
 
 void DenseForward(const Backend& backend, Team& team, const Dense& dense, Pointer y) {
   const Weights weights(backend, team, dense.kernel, {dense.inputs, dense.outputs});
-  const auto epilogue = [&](SumBlock& block) { ApplyEpilogue(backend, dense.epilogue, block); };
   Multiply(backend, team,
            {.rows = dense.rows,
             .columns = dense.outputs,
@@ -20,7 +19,7 @@ void DenseForward(const Backend& backend, Team& team, const Dense& dense, Pointe
             .a = Operand::ByRows({dense.x, dense.inputs}),
             .b = weights.From(0, 0),
             .out = {y, dense.outputs},
-            .epilogue = epilogue});
+            .steps = &dense.epilogue});
 }
 
 namespace {

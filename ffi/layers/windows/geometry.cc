@@ -52,8 +52,8 @@ const Comb::Segment& Comb::SegmentOf(Index index) const {
   return *std::partition_point(segments.begin(), segments.end(), [&](const Segment& one) { return one.end <= index; });
 }
 
-bool WindowPhase::IsPointwise() const {
-  return geometry.places() == 1 && std::all_of(geometry.axes, geometry.axes + kAxes, [](const Axis& axis) {
+bool Geometry::IsPointwise() const {
+  return places() == 1 && std::all_of(axes, axes + kAxes, [](const Axis& axis) {
            return axis.input == axis.output && axis.padding == 0 && axis.stride == axis.input_dilation;
          });
 }

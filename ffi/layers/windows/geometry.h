@@ -23,6 +23,8 @@ struct Geometry {
   Index inputs() const { return batch * axes[0].input * axes[1].input * axes[2].input; }
   Index outputs() const { return batch * axes[0].output * axes[1].output * axes[2].output; }
   Index places() const { return axes[0].window * axes[1].window * axes[2].window; }
+  // Whether each output reads just the input of its own index.
+  bool IsPointwise() const;
   // The one in which each input reads the outputs that read it, at the same places: that of the data gradient.
   Geometry Adjoint() const;
 };
@@ -63,8 +65,6 @@ struct WindowPhase {
   Index pixels() const { return geometry.batch * depth.outputs * height.outputs * width.outputs; }
   Index taps() const { return depth.taps * height.taps * width.taps; }
   bool IsWhole() const { return pixels() == geometry.outputs(); }
-  // Whether each output reads just the input of its own index.
-  bool IsPointwise() const;
 
   void ForEachLine(Index first, Index end, FunctionRef<void(const Line&)> body) const;
   // Calls body(outputs, their taps) for each part of a line whose outputs have the same taps in range.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/cpu.h"
 #include "base/scratch.h"
 
 namespace jax_xsmm {
@@ -19,35 +20,45 @@ Slide::Slide(const Geometry& geometry, Index channels, Pointer from, Pointer to,
       outputs_(geometry.outputs()),
       pieces_(std::min(outputs_, std::max<Index>({std::max(inputs_, outputs_) * channels / kElementsPerPiece,
                                                   CeilDiv(outputs_, kMostOutputs), threads}))),
-      longest_(pieces_ ? CeilDiv(outputs_, pieces_) : 0) {}
+      longest_(pieces_ ? CeilDiv(outputs_, pieces_) + 1 : 0),
+      fetches_(threads > 1 || (inputs_ + outputs_) * channels * SizeOf(from.type) > L2Bytes()) {}
 
 // A piece is the same share of every phase, which is the same part of the images. It fetches the next one's.
+void Slide::ForEachLine(Index piece,
+                        FunctionRef<void(const WindowPhase&, const Line&, const Upcoming (&)[2])> body) const {
+  // A stride that is wider than the window leaves inputs unread.
+  const double from_bytes = inputs_ <= places_ * outputs_ ? SizeOf(from_.type) * double(inputs_) / outputs_ : 0;
+  const Upcoming from{uintptr_t(from_.data), fetches_ * from_bytes};
+  const Upcoming to{uintptr_t(to_.data), fetches_ * double(SizeOf(to_.type))};
+  Index done = double(piece + 1) / pieces_ * outputs_ * channels_;
+  phases_.ForEach([&](const WindowPhase& phase) {
+    // Short lines are not cut.
+    const Index unit = phase.width.outputs * pieces_ <= phase.pixels() ? phase.width.outputs : 1;
+    const Index units = phase.pixels() / unit, even = units / pieces_, spare = units % pieces_;
+    const auto start = [&](Index index) { return unit * (even * index + Index(double(spare) * index / pieces_)); };
+    phase.ForEachLine(start(piece), piece + 1 == pieces_ ? phase.pixels() : start(piece + 1), [&](const Line& line) {
+      body(phase, line, {from.After(done), to.After(done)});
+      done += line.count * channels_;
+    });
+  });
+}
+
 void Slide::Run(Index piece, FunctionRef<void(Window&, Index)> body) const {
   const Scratch buffer(places_ * sizeof(Tap), Type::kU8);
   Tap* const taps = buffer.as<Tap>();
-  double done = double(piece + 1) * longest_ * channels_;
-  const auto upcoming = [&](Pointer array, double bytes) {
-    return Upcoming{reinterpret_cast<uintptr_t>(array.data) + Index(done * bytes), bytes};
-  };
-  // A stride that is wider than the window leaves inputs unread.
-  const double from_bytes = inputs_ <= places_ * outputs_ ? SizeOf(from_.type) * double(inputs_) / outputs_ : 0;
-  phases_.ForEach([&](const WindowPhase& phase) {
-    const Index share = CeilDiv(phase.pixels(), pieces_);
-    phase.ForEachLine(piece * share, std::min(phase.pixels(), (piece + 1) * share), [&](const Line& line) {
-      phase.ForEachSegment(line, taps, [&](const Line& segment, Index count) {
-        const Index output = phase.Output(segment);
-        Window window{.taps = taps,
-                      .count = count,
-                      .pixels = segment.count,
-                      .channels = channels_,
-                      .from_stride = phase.width.stride * channels_,
-                      .to_stride = phase.width.output_step * channels_,
-                      .from = from_,
-                      .to = to_ + output * channels_,
-                      .upcoming = {upcoming(from_, from_bytes), upcoming(to_, SizeOf(to_.type))}};
-        body(window, output);
-        done += segment.count * channels_;
-      });
+  ForEachLine(piece, [&](const WindowPhase& phase, const Line& line, const Upcoming(&upcoming)[2]) {
+    phase.ForEachSegment(line, taps, [&](const Line& segment, Index count) {
+      const Index output = phase.Output(segment), done = (segment.first - line.first) * channels_;
+      Window window{.taps = taps,
+                    .count = count,
+                    .pixels = segment.count,
+                    .channels = channels_,
+                    .from_stride = phase.width.stride * channels_,
+                    .to_stride = phase.width.output_step * channels_,
+                    .from = from_,
+                    .to = to_ + output * channels_,
+                    .upcoming = {upcoming[0].After(done), upcoming[1].After(done)}};
+      body(window, output);
     });
   });
 }

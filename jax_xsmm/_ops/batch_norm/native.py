@@ -89,7 +89,7 @@ class BatchNorm(Operation):
     """Without `measures`, the mean and the variance are operands rather than results."""
 
     measures: bool
-    activation: str | None
+    activation: activations.Fused
     epsilon: float
     has_residual: bool
     dtype: np.dtype
@@ -125,7 +125,7 @@ class BatchNorm(Operation):
         return 8
 
     def features(self, operands: Specs) -> Names:
-        return tuple(filter(None, ["residual" * self.has_residual, self.activation]))
+        return tuple(map(str, filter(None, ["residual" * self.has_residual, self.activation])))
 
     def joins_rows(self, groups: int, changing: set[str]) -> bool:
         return not self.measures
@@ -185,17 +185,17 @@ class BatchNorm(Operation):
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         measured = self._measure(call, operands) if self.measures else {}
         inputs = self._normalization(operands | measured) | only(operands, "residual")
-        code = activations.NAMES.index(self.activation)
-        return measured | call("batch_normalize", inputs, only(outputs, "y", "signs"), activation=code)
+        function = activations.attributes(self.activation)
+        return measured | call("batch_normalize", inputs, only(outputs, "y", "signs"), **function)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        code = activations.NAMES.index(self.activation)
+        function = activations.attributes(self.activation)
         operands = self._normalization(arrays) | only(arrays, "dy", "signs")
         if self.activation not in (None, "relu"):
             operands |= only(arrays, "residual")
         specs = _per_channel(call.shape(arrays["x"]), "plain", "weighted")
         if "dy" in arrays:
-            sums = call("batch_gradient_sums", operands, specs, activation=code)
+            sums = call("batch_gradient_sums", operands, specs, **function)
         else:
             sums = {name: jnp.zeros(call.groups + shape, dtype) for name, (shape, dtype) in specs.items()}
         inverse, multiplier = self._inverse(arrays), operands["multiplier"]
@@ -207,7 +207,7 @@ class BatchNorm(Operation):
         if results := only(wanted, "dx", "dresidual"):
             if self.measures:
                 operands |= _through_statistics(arrays, dmean, dvar, unit) | only(arrays, "mask") | {"unit": unit}
-            gradients |= call("batch_gradient", operands, results, activation=code)
+            gradients |= call("batch_gradient", operands, results, **function)
         return gradients
 
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import static
+from jax_xsmm._core.piecewise import Piecewise
 from jax_xsmm._core.sharding import on_auto_axes, spec_of
 from jax_xsmm._ops.batch_norm.statistics import Statistics, checked_statistics, merge_across
 
@@ -47,7 +48,7 @@ class Layer:
     bias: jax.Array | None
     residual: jax.Array | None
     statistics: Statistics | None
-    activation: str | None = static()
+    activation: activations.Fused = static()
     epsilon: float = static()
 
 
@@ -127,6 +128,7 @@ class Functions:
             statistics = Statistics(given.mean.astype(wide), given.var.real.astype(real), count)
         elif axis_name is not None:
             statistics = self._measured(batch, axis_name)
-        layer = Layer(batch, scale, bias, residual, statistics, activations.name_of(activation), epsilon)
+        fused = activation if isinstance(activation, Piecewise) else activations.name_of(activation)  # `accelerate`'s.
+        layer = Layer(batch, scale, bias, residual, statistics, fused, epsilon)
         y, measured = on_auto_axes(self.evaluate, layer, (jax.P(*spec_of(batch.x)), jax.P()))
         return y, statistics or measured

@@ -19,7 +19,7 @@ from jax_xsmm._core.sharding import vary_together
 from jax_xsmm._ops.brgemm import equations, spec
 from jax_xsmm._ops.product.native import Product, product_work
 
-_POST_OP_CODES = {name: code for code, name in (*enumerate(activations.NAMES), *enumerate(spec.BINARY_OPS, 64))}
+_BINARY_CODES: dict[str | None, int] = {name: code for code, name in enumerate(spec.BINARY_OPS, 64)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,8 @@ class Brgemm(Operation):
             operands["exact_out_zero_point"] = operands.pop("out_zero_point")
         elif "out_zero_point" in operands:
             operands["out_zero_point"] = operands["out_zero_point"].astype(FLOAT32)
-        return call("brgemm", operands, outputs, post_ops=tuple(_POST_OP_CODES[name] for name in self.post_ops))
+        codes = tuple(_BINARY_CODES.get(name) or activations.code(name) for name in self.post_ops)
+        return call("brgemm", operands, outputs, post_ops=codes, **activations.constants(*self.post_ops))
 
     def _epilogue(self, kept: Arrays, names: Names) -> tuple[Callable[[Arrays], jax.Array], Arrays]:
         """`y` as a function of those of these arrays that the epilogue reads, and the point to take it at."""

@@ -1,6 +1,7 @@
 """The layer in plain JAX."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.public import public_function
@@ -24,7 +25,13 @@ def convolve(filter: spec.Filter, x: jax.Array, kernel: jax.Array, compute: np.d
     )
 
 
+def scaled(x: jax.Array, x_scale: jax.Array | None, axes: int) -> jax.Array:
+    """Each channel of each image has a factor."""
+    return x if x_scale is None else x * jnp.expand_dims(x_scale, tuple(range(-axes - 1, -1)))
+
+
 def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
+    x = scaled(x, layer.x_scale, len(layer.filter.geometry))
     return layer.epilogue(convolve(layer.filter, x, layer.kernel, layer.compute)).astype(layer.out_dtype)
 
 

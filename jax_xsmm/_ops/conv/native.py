@@ -1,11 +1,23 @@
 """The layer as an operation: one native call each way."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, cast, native_operand, native_result, only
+from jax_xsmm._core.arguments import (
+    FLOAT32,
+    NATIVE_FLOATS,
+    Arrays,
+    Shape,
+    cast,
+    native_operand,
+    native_result,
+    only,
+    present,
+    total,
+)
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, zeros_among
@@ -47,7 +59,7 @@ class _Sliding(Operation):
         kind = "" if filter.groups == 1 else " depthwise" if filter.groups == filter.inputs else " grouped"
         return "x".join(map(str, filter.geometry.each("window"))) + kind, *super().features(operands)
 
-    def _slide(self, call: NativeCall, which: str, operands: Arrays, results: Specs, **codes: int) -> Arrays:
+    def _slide(self, call: NativeCall, which: str, operands: Arrays, results: Specs, **codes: Any) -> Arrays:
         filter = self.filter
         options = {"geometry": filter.geometry.attribute, "feature_groups": filter.groups, "exact": int(filter.exact)}
         return call(f"conv_{which}", operands, results, **options, **codes)
@@ -90,7 +102,9 @@ class Conv(_Sliding, FusedLayer):
     def declare(self) -> list[Operand]:
         return [
             Operand("x", Role.INPUT, row_axis=0),
+            Operand("x_scale", Role.INPUT, row_axis=0),
             Operand("kernel", Role.INPUT),
+            Operand("packed_kernel", Role.INTERNAL),
             *self._declare_epilogue(has_columns=False),
             Operand("z", Role.INTERNAL, row_axis=0),  # The product, whose gradient both of the others read.
         ]
@@ -102,17 +116,40 @@ class Conv(_Sliding, FusedLayer):
     def _bare(self) -> Convolution:
         return Convolution("y", self.compute, self.filter)
 
+    def features(self, operands: Specs) -> Names:
+        window, *others = super().features(operands)
+        return window, *["scaled input"] * ("x_scale" in operands), *others
+
+    def _scaled(self, x: jax.Array, x_scale: jax.Array | None) -> jax.Array:
+        return equations.scaled(x, x_scale, len(self.filter.geometry))
+
     def _product(self, operands: Arrays) -> jax.Array:
-        return self._bare(**operands)
+        return self._bare(x=self._scaled(operands["x"], operands.get("x_scale")), kernel=operands["kernel"])
 
     def _push_product(self, kept: Arrays, moving: Arrays) -> jax.Array | None:
-        factors = only(moving, *self.factors())
-        return self._bare.tangents(kept, factors, ("y",))["y"] if factors else None
+        dx = total(
+            self._scaled(moving["x"], kept.get("x_scale")) if "x" in moving else None,
+            self._scaled(kept["x"], moving["x_scale"]) if "x_scale" in moving else None,
+        )
+        point = kept | {"x": self._scaled(kept["x"], kept.get("x_scale"))}
+        factors = present(x=dx, kernel=moving.get("kernel"))
+        return self._bare.tangents(point, factors, ("y",))["y"] if factors else None
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        operands = {"packed_kernel" if name == "panels" else name: array for name, array in operands.items()}
         return self._slide(call, "forward", self._with_float32_columns(operands), outputs, **self._attributes)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
+        if "x_scale" not in arrays:
+            return self._backward(call, arrays, wanted)
+        x, x_scale, space = arrays["x"], arrays["x_scale"], tuple(range(-len(self.filter.geometry) - 1, -1))
+        own = {**wanted, "dx": Spec(call.shape(x), FLOAT32)} if "dx_scale" in wanted else wanted
+        gradients = self._backward(call, arrays | {"x": self._scaled(x, x_scale)}, own)
+        if (dx := gradients.get("dx")) is not None:
+            gradients |= {"dx": self._scaled(dx, x_scale), "dx_scale": (dx * x).sum(space)}
+        return gradients
+
+    def _backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
         operands, results = self._backward_buffers(arrays, wanted)
         results = (factors := only(wanted, "dx", "dkernel")) | results
         if factors and self._changes_gradient:
@@ -139,18 +176,20 @@ def one_input_each(x: jax.Array, filter: spec.Filter) -> tuple[jax.Array, spec.F
     return x, filter
 
 
+def as_operation(layer: spec.Layer) -> tuple[Conv, Arrays]:
+    """With all its operands but `x`."""
+    epilogue = layer.epilogue.in_native_types()
+    operation = Conv(epilogue.steps, layer.compute, native_result(layer.out_dtype), layer.filter, added=epilogue.added)
+    kernel = native_operand(layer.kernel, layer.compute)
+    return operation, present(kernel=kernel, panels=layer.panels, x_scale=layer.x_scale) | epilogue.arrays
+
+
 def evaluate(x: jax.Array, layer: spec.Layer) -> jax.Array:
     if reason := reason_to_fall_back(layer.compute, multiplies=False) or layer.filter.geometry.reason_to_fall_back:
         return on_reference("conv", lambda operands: equations.evaluate(*operands), (x, layer), reason)
     x, filter = one_input_each(native_operand(x, layer.compute), layer.filter)
-    epilogue = layer.epilogue.in_native_types()
-    results = apply(
-        Conv(epilogue.steps, layer.compute, native_result(layer.out_dtype), filter, added=epilogue.added),
-        x=x,
-        kernel=native_operand(layer.kernel, layer.compute),
-        **epilogue.arrays,
-    )
-    return cast(results["y"], layer.out_dtype)
+    operation, operands = as_operation(dataclasses.replace(layer, filter=filter))
+    return cast(apply(operation, x=x, **operands)["y"], layer.out_dtype)
 
 
 conv = public_function(spec.Functions(evaluate).conv)

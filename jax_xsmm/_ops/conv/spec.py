@@ -25,6 +25,19 @@ class Filter(NamedTuple):
     outputs: int
     exact: bool  # Whether the products must be summed directly.
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.inputs == self.outputs > 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and all(axis[1:] == (1, 1, axis.dilation, 1, 0, 0) for axis in self.geometry)
+
+    @property
+    def may_use_winograd(self) -> bool:
+        is_3x3 = [axis[1:5] for axis in self.geometry][-2:] == [(3, 1, 1, 1)] * 2
+        return is_3x3 and self.groups == 1 and not self.exact
+
     def shapes(self, batch: int) -> dict[str, Shape]:
         return {
             "x": (batch, *self.geometry.each("size"), self.inputs),
@@ -41,6 +54,8 @@ class Layer:
     filter: Filter = static()
     compute: np.dtype = static()
     out_dtype: np.dtype = static()
+    panels: jax.Array | None = None  # The kernel again, packed in the type that it is computed in.
+    x_scale: jax.Array | None = None  # `[N, C]`, by which a float32 pointwise layer first multiplies `x`.
 
 
 def is_exact(precision: Any) -> bool:

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.export
 
-from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast, native_operand, native_result, only
+from jax_xsmm._core.arguments import FLOAT32, Arrays, Shape, cast, native_operand, native_result, only, present
 from jax_xsmm._core.fallback import on_reference, reason_to_fall_back
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
@@ -16,6 +16,7 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.dense import equations, spec
 from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
+from jax_xsmm._ops.product.epilogue import LIKE_Y, PER_COLUMN
 from jax_xsmm._ops.product.equations import rounded
 from jax_xsmm._ops.product.fused import FusedLayer
 
@@ -89,6 +90,8 @@ class Dense(FusedLayer):
         return written | ({"dkernel": written["dtransposed_kernel"].mT} if "dtransposed_kernel" in written else {})
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        if "panels" in operands:
+            operands = only(operands, "x", *PER_COLUMN, *LIKE_Y) | {"packed_kernel": operands["panels"]}
         return self._call(call, "dense_forward", self._with_float32_columns(operands), outputs)
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
@@ -125,7 +128,11 @@ def as_operation(layer: spec.Layer, optional: bool) -> tuple[Dense, Arrays]:
         added=epilogue.added,
         least_work=_LEAST_GAINFUL_WORK if optional else LEAST_WORK,
     )
-    operands = {"x": native_operand(layer.x, layer.compute).reshape(rows, inputs)} | epilogue.arrays
+    operands = (
+        {"x": native_operand(layer.x, layer.compute).reshape(rows, inputs)}
+        | epilogue.arrays
+        | present(panels=layer.panels)
+    )
     return operation, operands | kernel.encode(layer.kernel, layer.compute, may_be_compressed=True)
 
 

@@ -17,22 +17,9 @@ from jax_xsmm._core.operation import Names, Operand, Operation
 from jax_xsmm._core.passes import apply
 from jax_xsmm._ops.dense import spec
 from jax_xsmm._ops.dense.native import Dense, as_operation
+from jax_xsmm._ops.product.numbered import inner, of_layer, outer
 
 Value = TypeVar("Value")
-
-
-def _outer(name: str, index: int) -> str:
-    return name if name in ("x", "dx") else f"{name}_{index}"
-
-
-def _inner(names: Iterable[str], index: int) -> dict[str, str]:
-    """Those of one layer, by its own names for them."""
-    suffix = f"_{index}"
-    return {name.removesuffix(suffix): name for name in names if name in ("x", "dx") or name.endswith(suffix)}
-
-
-def _of_layer(values: Mapping[str, Value], index: int) -> dict[str, Value]:
-    return {own: values[name] for own, name in _inner(values, index).items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +37,12 @@ class SharedInput(Operation):
 
     def _each(self, function: Callable[[Dense, int], Mapping[str, Value]]) -> dict[str, Value]:
         found = ((index, function(layer, index)) for index, layer in enumerate(self.layers))
-        return {_outer(name, index): value for index, own in found for name, value in own.items()}
+        return {outer(name, index): value for index, own in found for name, value in own.items()}
 
     def _own(self, values: Mapping[str, Value], index: int) -> dict[str, Value]:
         """One layer's, with any that is its gate."""
         gate = f"y_{self.gates[index]}"
-        return _of_layer(values, index) | ({"gate": values[gate]} if gate in values else {})
+        return of_layer(values, index) | ({"gate": values[gate]} if gate in values else {})
 
     def _changing(self, names: Iterable[str]) -> Iterator[Names]:
         """For each layer, those of its operands that change with these."""
@@ -80,10 +67,11 @@ class SharedInput(Operation):
         return sum(layer.multiply_adds(operands) for layer in self.layers)
 
     def features(self, operands: Specs) -> Names:
-        return f"{len(self.layers)} on one input", *dict.fromkeys(step for one in self.layers for step in one.epilogue)
+        own = (layer.features(of_layer(operands, index)) for index, layer in enumerate(self.layers))
+        return f"{len(self.layers)} on one input", *dict.fromkeys(feature for features in own for feature in features)
 
     def has_large_kernel(self, operands: Specs) -> bool:
-        return any(layer.has_large_kernel(_of_layer(operands, index)) for index, layer in enumerate(self.layers))
+        return any(layer.has_large_kernel(of_layer(operands, index)) for index, layer in enumerate(self.layers))
 
     def factors(self) -> tuple[str, str]:
         return "x", "kernel_0"
@@ -93,18 +81,18 @@ class SharedInput(Operation):
 
     def maps_by_rules(self, changing: set[str]) -> bool:
         """Unless every layer gets a kernel of its own."""
-        return not all({"kernel", "dkernel"} & _inner(changing, index).keys() for index in range(len(self.layers)))
+        return not all({"kernel", "dkernel"} & inner(changing, index).keys() for index in range(len(self.layers)))
 
     def unaffected_by(self, names: set[str]) -> Names:
         still = [index for index, own in enumerate(self._changing(names)) if not own]
-        return tuple(_outer(name, index) for index in still for name in ("y", "product", "kept"))
+        return tuple(outer(name, index) for index in still for name in ("y", "product", "kept"))
 
     def is_linear_in(self, names: set[str]) -> bool:
         return all(layer.is_linear_in(set(own)) for layer, own in zip(self.layers, self._changing(names)) if own)
 
     def saves(self, moving: Names) -> Names:
         own = (
-            _outer(name, index)
+            outer(name, index)
             for index, names in enumerate(self._changing(moving))
             if names
             for name in self.layers[index].saves(names)
@@ -121,11 +109,11 @@ class SharedInput(Operation):
         """Runs the layers that these outputs need."""
         wanted, found = set(outputs), dict(operands)
         for index in reversed(range(len(self.layers))):
-            wanted |= {f"y_{self.gates[index]}"} if _inner(wanted, index) else set()
+            wanted |= {f"y_{self.gates[index]}"} if inner(wanted, index) else set()
         for index in range(len(self.layers)):
-            if names := tuple(sorted(_inner(wanted, index))):
+            if names := tuple(sorted(inner(wanted, index))):
                 found |= {
-                    _outer(name, index): array for name, array in run(index, self._own(found, index), names).items()
+                    outer(name, index): array for name, array in run(index, self._own(found, index), names).items()
                 }
         return only(found, *outputs)
 
@@ -139,7 +127,7 @@ class SharedInput(Operation):
         return self._in_turn(moving, outputs, push)
 
     def _call_of(self, call: NativeCall, index: int) -> NativeCall:
-        swapped = frozenset((own, axis) for name, axis in call.context.swapped for own in _inner([name], index))
+        swapped = frozenset((own, axis) for name, axis in call.context.swapped for own in inner([name], index))
         return dataclasses.replace(
             call, buffers=self.layers[index].buffers, context=call.context._replace(swapped=swapped)
         )
@@ -159,7 +147,7 @@ class SharedInput(Operation):
         results = {name: one._replace(dtype=FLOAT32) if name == "dx" else one for name, one in wanted.items()}
         moving = list(self._changing(name.removeprefix("d") for name in wanted))
         for index, layer in reversed(list(enumerate(self.layers))):
-            own, specs, gate = self._own(arrays, index), _of_layer(results, index), self.gates[index]
+            own, specs, gate = self._own(arrays, index), of_layer(results, index), self.gates[index]
             if gate is not None and moving[gate]:
                 specs["dgate"] = Spec(call.shape(own["gate"]), own["gate"].dtype)
             if (dy := total(own.get("dy"), found.get(f"dy_{index}"))) is not None and specs:
@@ -168,7 +156,7 @@ class SharedInput(Operation):
                 )
                 if gate is not None and "dgate" in gradients:
                     found[f"dy_{gate}"] = total(found.get(f"dy_{gate}"), gradients["dgate"])  # type: ignore[assignment]
-                found |= {_outer(name, index): array for name, array in gradients.items()}
+                found |= {outer(name, index): array for name, array in gradients.items()}
         return {
             name: cast(found[name], dtype) if name in found else jnp.zeros(call.groups + shape, dtype)
             for name, (shape, dtype) in wanted.items()
@@ -181,7 +169,7 @@ def evaluate(layers: Sequence[spec.Layer], gates: Sequence[int | None], optional
     for index, (layer, gate) in enumerate(zip(layers, gates)):
         operation, own = as_operation(layer, optional)
         operations.append(dataclasses.replace(operation, epilogue=operation.epilogue + ("gate",) * (gate is not None)))
-        operands |= {_outer(name, index): array for name, array in own.items()}
+        operands |= {outer(name, index): array for name, array in own.items()}
     least_work = sum(operation.least_work for operation in operations)
     results = apply(SharedInput(tuple(operations), tuple(gates), least_work=least_work), **operands)
     return [results[f"y_{index}"] for index in range(len(layers))]

@@ -24,6 +24,7 @@ class Layer:
     epilogue: Epilogue
     compute: np.dtype = static()
     out_dtype: np.dtype = static()
+    panels: jax.Array | None = None  # A plain kernel again, packed in the type that it is computed in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Functions:
             kernel: `[C, K]`: an array, a `PackedKernel` or a `CompressedKernel`.
             bias: `[K]`, added in float32.
             residual: `[..., K]`, likewise.
-            activation: None, "relu", "sigmoid", "tanh", "gelu" or "silu", or that function of `jax.nn`; or
-                "exact_gelu".
+            activation: None, "relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "sigmoid",
+                "tanh", "hard_sigmoid" or "hard_swish", or that function of `jax.nn`; or "exact_gelu".
             dtype: The type that `x` and `kernel` are rounded to; by default their promotion. Sums are float32.
             out_dtype: The result's type; by default `dtype`.
 

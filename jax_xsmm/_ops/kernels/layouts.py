@@ -91,14 +91,17 @@ def _panels_shape(shape: tuple[int, int], gates: int, interleave: int) -> tuple[
     return gates * max(_panels(shape[1] // gates), 1), max(-(-shape[0] // interleave), 1), PANEL * interleave
 
 
-def to_panels(kernel: jax.Array, gates: int, interleave: int) -> jax.Array:
-    """`[..., C, K]` as `[..., panels, C / interleave, 16 * interleave]`, with each gate padded by zeros."""
-    *groups, inputs, outputs = kernel.shape
+def to_panels(kernel: Any, gates: int, interleave: int) -> Any:
+    """`[..., C, K]` as `[..., panels, C / interleave, 16 * interleave]`, with each gate padded by zeros.
+
+    It takes NumPy's arrays too.
+    """
+    xp, (*groups, inputs, outputs) = kernel.__array_namespace__(), kernel.shape
     panels, words, width = _panels_shape((inputs, outputs), gates, interleave)
     padding = [(0, words * interleave - inputs), (0, 0), (0, (panels * PANEL - outputs) // gates)]
-    padded = jnp.pad(kernel.reshape(*groups, inputs, gates, outputs // gates), [(0, 0)] * len(groups) + padding)
+    padded = xp.pad(kernel.reshape(*groups, inputs, gates, outputs // gates), [(0, 0)] * len(groups) + padding)
     blocks = padded.reshape(*groups, words, interleave, panels, PANEL)
-    return jnp.einsum("...wipc->...pwci", blocks).reshape(*groups, panels, words, width)
+    return xp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(*groups, panels, words, width)
 
 
 def from_panels(packed: jax.Array, shape: tuple[int, int], gates: int) -> jax.Array:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_xsmm._core.arguments import Arrays
@@ -15,7 +16,7 @@ from jax_xsmm._core.public import public_function
 from jax_xsmm._ops.pool import equations, spec
 from jax_xsmm._ops.windows.geometry import Geometry
 
-_MOST_PLACES = 0xFFFF  # In a window.
+MOST_PLACES = 0xFFFF  # In a window.
 _WORK_PER_TAP = 32  # XLA's windows are loops over single numbers.
 
 
@@ -118,6 +119,9 @@ class SumPool(_Pool):
         return apply(self, **moving)
 
     def gradients(self, kept: Arrays, cotangents: Arrays, wanted: Names) -> Arrays:
+        if self.result == "y" and all(axis[1:] == (axis.size, 1, 1, 1, 0, 0) for axis in self.geometry):
+            dy = cotangents["y"]  # Of a global pool, which XLA broadcasts as it adds it to the other gradients.
+            return {"x": jnp.broadcast_to(dy * self.factor, self._image("x", {"y": Spec(dy.shape, dy.dtype)}).shape)}
         return apply(dataclasses.replace(self, result=self.source), **cotangents)
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
@@ -126,8 +130,8 @@ class SumPool(_Pool):
 
 def _evaluate(pool: _Pool, x: jax.Array, reference: Callable[[jax.Array], jax.Array]) -> jax.Array:
     reason = reason_to_fall_back(x.dtype, multiplies=False) or pool.geometry.reason_to_fall_back
-    if reason or pool.geometry.volume("window") > _MOST_PLACES:
-        return on_reference(pool.name, reference, x, reason or f"the window has over {_MOST_PLACES} places")
+    if reason or pool.geometry.volume("window") > MOST_PLACES:
+        return on_reference(pool.name, reference, x, reason or f"the window has over {MOST_PLACES} places")
     return apply(pool, x=x)["y"] if pool.geometry.volume("outputs") else reference(x)
 
 

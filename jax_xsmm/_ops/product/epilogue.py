@@ -11,19 +11,22 @@ import numpy as np
 
 from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, Arrays, native_operand, static, total
+from jax_xsmm._core.piecewise import Piecewise
 
 PER_COLUMN = "shift", "scale", "bias"
 LIKE_Y = "residual", "gate"
+
+Steps = tuple[str | Piecewise, ...]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     arrays: Arrays  # Those of the five that there are.
-    activation: str | None = static()
+    activation: activations.Fused = static()
 
     @property
-    def steps(self) -> tuple[str, ...]:
+    def steps(self) -> Steps:
         """Their names, in order, such as `("bias", "relu")`."""
         present = {*self.arrays, self.activation}
         return tuple(name for name in (*PER_COLUMN, "residual", self.activation, "gate") if name and name in present)

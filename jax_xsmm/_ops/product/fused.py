@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax_xsmm._core import activations
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS, Arrays, Shape, only, present, total
 from jax_xsmm._core.native_call import NativeCall, Spec, Specs
 from jax_xsmm._core.operation import Names, Operand, Operation, Role, derivative
-from jax_xsmm._ops.product.epilogue import LIKE_Y, PER_COLUMN, Epilogue, like
+from jax_xsmm._ops.product.epilogue import LIKE_Y, PER_COLUMN, Epilogue, Steps, like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +20,10 @@ class FusedLayer(Operation):
     """`y = epilogue(product of x and kernel)`.
 
     For derivatives it may save the shifted `product`, and `kept`: what the activation's derivative is a function of.
+    The forward pass may be given `panels`. They only repeat the kernel, packed, so derivatives are the kernel's.
     """
 
-    epilogue: Names  # `Epilogue.steps`.
+    epilogue: Steps  # `Epilogue.steps`.
     compute: np.dtype
     out_dtype: np.dtype
     added: tuple[tuple[str, np.dtype], ...] = dataclasses.field(kw_only=True, repr=False)  # `Epilogue.added`.
@@ -38,13 +40,14 @@ class FusedLayer(Operation):
         """Its tangent. None is 0."""
 
     @property
-    def activation(self) -> str | None:
-        return next((step for step in self.epilogue if step in activations.NAMES), None)
+    def activation(self) -> activations.Fused:
+        return next((step for step in self.epilogue if step not in PER_COLUMN + LIKE_Y), None)
 
     @staticmethod
     def _declare_epilogue(has_columns: bool) -> list[Operand]:
         roles = dict.fromkeys(LIKE_Y, Role.INPUT) | {"y": Role.RESULT, "product": Role.SAVED, "kept": Role.SAVED}
         return [
+            Operand("panels", Role.FLAGS),
             *(Operand(name, Role.INPUT, column_axis=0 if has_columns else None) for name in PER_COLUMN),
             *(Operand(name, role, 0, column_axis=1 if has_columns else None) for name, role in roles.items()),
         ]
@@ -54,7 +57,7 @@ class FusedLayer(Operation):
         return {"y": Spec(shape, self.out_dtype), "product": Spec(shape, FLOAT32), "kept": Spec(shape, FLOAT32)}
 
     def features(self, operands: Specs) -> Names:
-        return self.epilogue
+        return *map(str, self.epilogue), *["packed once"] * ("panels" in operands)
 
     def factors(self) -> tuple[str, str]:
         return "x", "kernel"
@@ -77,7 +80,9 @@ class FusedLayer(Operation):
     @staticmethod
     def _shares_product(changing: set[str]) -> bool:
         """Whether members differ only in their epilogues, so that the product should be made once."""
-        return bool(changing & {*PER_COLUMN, *LIKE_Y}) and not any(one == "x" or "kernel" in one for one in changing)
+        return bool(changing & {*PER_COLUMN, *LIKE_Y}) and not any(
+            one in ("x", "x_scale") or "kernel" in one for one in changing
+        )
 
     def saves(self, moving: Names) -> Names:
         return ("product",) * ("scale" in moving) + (self._kept,) * (self.activation is not None or "gate" in moving)
@@ -92,13 +97,13 @@ class FusedLayer(Operation):
     @property
     def _kept(self) -> str:
         """The output gives the derivative, unless that needs the input or the digits that rounding or a gate took."""
-        exact = not activations.KEEPS_INPUT[self.activation] and self.out_dtype == FLOAT32
+        exact = not activations.keeps_input(self.activation) and self.out_dtype == FLOAT32
         return "y" if "gate" not in self.epilogue and (exact or self.activation == "relu") else "kept"
 
     def _outputs(
         self, product: jax.Array | None, z: jax.Array | None, value: jax.Array | None, y: jax.Array | None
     ) -> Arrays:
-        kept = z if activations.KEEPS_INPUT[self.activation] else value
+        kept = z if activations.keeps_input(self.activation) else value
         return present(y=None if y is None else y.astype(self.out_dtype), product=product, kept=kept)
 
     def equations(self, operands: Arrays, outputs: Names) -> Arrays:
@@ -122,15 +127,15 @@ class FusedLayer(Operation):
         if dvalue is not None and "gate" in own:
             dy = dvalue * own["gate"]
         if "gate" in down:
-            is_input = activations.KEEPS_INPUT[self.activation]
+            is_input = activations.keeps_input(self.activation)
             dy = total(dy, activations.activate(self.activation if is_input else None, kept["kept"]) * down["gate"])
         return self._outputs(dproduct, dz, dvalue, dy)
 
     # What follows is for the native calls.
 
     @property
-    def _attributes(self) -> dict[str, int]:
-        return {"activation": activations.NAMES.index(self.activation), "compute": NATIVE_FLOATS.index(self.compute)}
+    def _attributes(self) -> dict[str, Any]:
+        return {**activations.attributes(self.activation), "compute": NATIVE_FLOATS.index(self.compute)}
 
     @property
     def _changes_gradient(self) -> bool:

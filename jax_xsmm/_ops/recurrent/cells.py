@@ -33,7 +33,7 @@ class Cell(abc.ABC):
     peepholes: ClassVar[int]
     attends: ClassVar[bool]
 
-    activation: str | None = None
+    activation: activations.Fused = None
     forget_bias: float = 0.0
     return_cells: bool = False
 
@@ -164,9 +164,9 @@ class Rnn(Cell, kind="rnn"):
     def step(self, a: Gates, recur: Recur, state: Arrays) -> Step:
         z = a[0] + recur(state["h"], 0)[0]
         h = activations.activate(self.activation, z)
-        return {"h": h}, [z if activations.KEEPS_INPUT[self.activation] else h]
+        return {"h": h}, [z if activations.keeps_input(self.activation) else h]
 
     def tangent(self, recorded: Gates, da: Gates, recur: Recur, dstate: Arrays) -> Step:
         dz = da[0] + recur(dstate["h"], 0)[0]
         dh = push(self.activation, recorded[0], dz)
-        return {"h": dh}, [dz if activations.KEEPS_INPUT[self.activation] else dh]
+        return {"h": dh}, [dz if activations.keeps_input(self.activation) else dh]

@@ -116,7 +116,7 @@ class Recurrent(Operation):
     def _attributes(self) -> dict[str, int]:
         return {
             "cell": self.cell.code,
-            "activation": activations.NAMES.index(self.cell.activation),
+            **activations.attributes(self.cell.activation),
             "compute": NATIVE_FLOATS.index(self.compute),
             "reverse": self.reverse,
             "time_major": self.time_major,

@@ -45,7 +45,7 @@ class RowNorm(Operation):
         return 4
 
     def features(self, operands: Specs) -> Names:
-        return tuple(filter(None, ["residual" * self.has_residual, self.norm.activation]))
+        return tuple(map(str, filter(None, ["residual" * self.has_residual, self.norm.activation])))
 
     def saves(self, moving: Names) -> Names:
         return ("statistics",)
@@ -67,8 +67,8 @@ class RowNorm(Operation):
 
     @property
     def _attributes(self) -> dict[str, int]:
-        activation = activations.NAMES.index(self.norm.activation)
-        return {"channel_groups": self.norm.groups, "centred": self.norm.centred, "activation": activation}
+        activation = activations.attributes(self.norm.activation)
+        return {"channel_groups": self.norm.groups, "centred": self.norm.centred, **activation}
 
     def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
         return call("row_norm_forward", operands, outputs, epsilon=self.norm.epsilon, **self._attributes)

@@ -21,7 +21,7 @@ class Norm:
 
     name: str
     groups: int
-    activation: str | None
+    activation: activations.Fused
     epsilon: float
 
     @property

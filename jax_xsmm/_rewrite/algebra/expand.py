@@ -23,8 +23,8 @@ from jax_xsmm._rewrite.program.rules import known_function
 ARITHMETIC = frozenset("add sub mul div neg square integer_pow".split())
 # Each is an atom: a function of its operands, of which nothing more is known.
 FUNCTIONS = frozenset(
-    "abs and cos eq erf erfc exp expm1 ge gt le log log1p logistic lt max min ne not or pow rsqrt select_n sign sin "
-    "sqrt stop_gradient tanh".split()
+    "abs and clamp cos eq erf erfc exp expm1 ge gt le log log1p logistic lt max min ne not or pow rsqrt select_n "
+    "sign sin sqrt stop_gradient tanh".split()
 )
 ELEMENTWISE = ARITHMETIC | FUNCTIONS | {"custom_jvp_call"}
 

@@ -1,4 +1,4 @@
-"""The activation that follows a layer, in any spelling. Each is known by tracing its function in `jax.nn`."""
+"""The activation that follows a layer, in any spelling: a function of `jax.nn`, or one with other constants."""
 
 import functools
 
@@ -9,10 +9,12 @@ from jax_xsmm._rewrite.algebra.axes import IDENTITIES, View
 from jax_xsmm._rewrite.algebra.expand import ELEMENTWISE, Algebra
 from jax_xsmm._rewrite.algebra.polynomial import Polynomial
 from jax_xsmm._rewrite.algebra.templates import Hole
+from jax_xsmm._rewrite.patterns.piecewise import piecewise_of
 from jax_xsmm._rewrite.program.graph import Graph, Value
 from jax_xsmm._rewrite.program.offers import Declined
 
 ARGUMENT = Hole("argument")
+_INSIDE = {*ELEMENTWISE, *IDENTITIES}
 _LONGEST = 16  # Primitives in an activation.
 
 
@@ -43,27 +45,37 @@ class _OfOneValue(Algebra):
         return view if is_outside or view.value is self._value else None
 
 
-def activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
+def activation_after(graph: Graph, view: View) -> tuple[activations.Fused, View]:
     """The activation of the value, and its result. None if anything else reads the value, which must then be stored."""
     if view not in graph.activations:
         graph.activations[view] = _activation_after(graph, view)
     return graph.activations[view]
 
 
-def _activation_after(graph: Graph, view: View) -> tuple[str | None, View]:
-    algebra, nodes, argument = _OfOneValue(graph, view.value), set(), {ARGUMENT: Polynomial.of(view)}
-    for node in graph.descendants(view.value, {*ELEMENTWISE, *IDENTITIES}, _LONGEST):
-        result = view.on(node.outputs[0])
+def _activation_after(graph: Graph, view: View) -> tuple[activations.Fused, View]:
+    """The longest, since one activation may begin with another."""
+    algebra, nodes = _OfOneValue(graph, view.value), set()
+    found: tuple[activations.Fused, View] = None, view
+    for node in graph.descendants(view.value, _INSIDE, _LONGEST):
+        result, readers = view.on(node.outputs[0]), {one for value in algebra.inside for one in graph.readers[value]}
         nodes.add(node)
         if result.value.shape != view.value.shape or graph.returned & algebra.inside:
             break
-        is_private = all(reader in nodes for value in algebra.inside for reader in graph.readers[value])
+        if any(reader.name not in _INSIDE for reader in readers):
+            break
         algebra.inside.add(result.value)
         try:
             actual = algebra.expand(result)
         except Declined:
             break
-        for name, template in activation_templates().items() if is_private else ():
-            if templates.match([(template, actual)], argument, lambda *_: False, view.value.dtype == BFLOAT16):
-                return name, result
-    return None, view
+        if readers <= nodes and node.name not in IDENTITIES and (activation := _activation_of(actual, view)):
+            found = activation, result
+    return found
+
+
+def _activation_of(formula: Polynomial, view: View) -> activations.Fused:
+    z, coarse = Polynomial.of(view), view.value.dtype == BFLOAT16
+    for name, template in activation_templates().items():
+        if templates.match([(template, formula)], {ARGUMENT: z}, lambda *_: False, coarse):
+            return name
+    return piecewise_of(formula, z)

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import jax
 
-from jax_xsmm._core.arguments import NATIVE_FLOATS
+from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
+from jax_xsmm._core.machine import always_native
 from jax_xsmm._ops.pool import native
 from jax_xsmm._ops.windows.geometry import MOST_AXES, Axis, Geometry
-from jax_xsmm._rewrite.algebra.axes import View
+from jax_xsmm._rewrite.algebra.axes import View, latest
 from jax_xsmm._rewrite.algebra.constants import constant
 from jax_xsmm._rewrite.program.graph import Node, Value, size_of
 from jax_xsmm._rewrite.program.offers import Declined, Replacement, Site
 
 _LEAST_CHANNELS = 4  # That a sum gains from. The kernels have channels in their lanes.
+_LEAST_GLOBAL_CHANNELS, _LEAST_GLOBAL_ELEMENTS = 16, 1 << 15
 
 
 class _Pool(NamedTuple):
@@ -69,15 +71,44 @@ def find_max_pool_gradient(node: Node, site: Site) -> Replacement:
     return pool.replacement(node.inputs, node.outputs[0], gradient)
 
 
+def _divided(site: Site, sums: Value) -> tuple[Value, float]:
+    """The mean that is made of them and its factor, or else themselves."""
+    reader = site.graph.only_reader(sums)
+    if reader and reader.name == "div" and reader.inputs[0] is sums and reader.outputs[0].shape == sums.shape:
+        divisor = constant(site.graph, reader.inputs[1])
+        if divisor and abs(divisor) >= 1:
+            return reader.outputs[0], 1 / divisor
+    return sums, 1.0
+
+
 def find_avg_pool(node: Node, site: Site) -> Replacement:
     """`lax.reduce_window(x, 0.0, lax.add, ...) / 4`"""
-    (x,), (result,), factor = node.inputs, node.outputs, 1.0
+    (x,), (result, factor) = node.inputs, _divided(site, node.outputs[0])
     pool = _pool_of(node, x)
     if size_of(x.shape[axis] for axis in pool.channels) < _LEAST_CHANNELS:
         raise Declined(f"it has fewer than {_LEAST_CHANNELS} channels")
-    reader = site.graph.only_reader(result)
-    if reader and reader.name == "div" and reader.inputs[0] is result and reader.outputs[0].shape == result.shape:
-        divisor = constant(site.graph, reader.inputs[1])
-        if divisor and abs(divisor) >= 1:
-            result, factor = reader.outputs[0], 1 / divisor
     return pool.replacement([x], result, lambda x: native.sums(x, pool.geometry, factor))
+
+
+def find_global_pool(node: Node, site: Site) -> Replacement:
+    """`conv(x).mean((1, 2))`. Only a layer's own result: XLA would fuse the sum with whatever else made it."""
+    (x,), space = node.inputs, sorted(node.params["axes"])
+    channels = site.images.get(x)
+    if node.oddity or not channels or x.dtype != FLOAT32 or not space or set(space) & {0, *channels}:
+        raise Declined("it sums no convolution's pixels")
+    batch = [axis for axis in range(len(x.shape)) if axis not in space and axis not in channels]
+    pixels, width = (size_of(x.shape[axis] for axis in axes) for axes in (space, channels))
+    if batch and batch[-1] > space[0] or not 1 < pixels <= native.MOST_PLACES or width < _LEAST_GLOBAL_CHANNELS:
+        raise Declined("it is no global pool that the kernels gain on")
+    if size_of(x.shape) < _LEAST_GLOBAL_ELEMENTS and not always_native.value:
+        raise Declined("it is too small to pay for a foreign call")
+    whole = View.whole(x)
+    sums = whole.on(node.outputs[0], [run for axis, run in enumerate(whole.runs) if axis not in space])
+    sums = latest(site.graph, sums)
+    (result, factor), geometry = _divided(site, sums.value), Geometry([Axis(int(pixels), int(pixels), 1, 1, 1, 0, 0)])
+
+    def function(images: jax.Array) -> list[jax.Array]:
+        means = native.sums(whole.read(images, [batch, space, channels]), geometry, factor)
+        return [sums.on(result).written(means[:, 0], [batch, channels])]
+
+    return Replacement([x], [result], function).on_any_mesh()

@@ -16,7 +16,7 @@ from jax_xsmm._core.fallback import default_algorithm
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._rewrite.program.graph import Graph, Node, Value, bind, bodies_of, opened, primitive_of
 from jax_xsmm._rewrite.program.layouts import Environment
-from jax_xsmm._rewrite.program.offers import Declined, Pattern, Replacement, Site
+from jax_xsmm._rewrite.program.offers import Declined, Fixed, Pattern, Replacement, Site
 from jax_xsmm._rewrite.program.schedule import Step, schedule
 
 Patterns = Mapping[str, Sequence[Pattern]]  # For each primitive, in the order that they are tried.
@@ -43,6 +43,7 @@ class Rewriter:
     dtype: np.dtype | None  # That float32 products are to be computed in.
     native: bool  # Whether the program will run on a CPU.
     eager: bool = False  # Whether it runs operation by operation. A new function would then be compiled at each call.
+    made: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # From constants, by patterns.
     _relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
     _shared: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
@@ -84,15 +85,25 @@ class Rewriter:
             closed = self.kept(jaxpr, "without constants", lambda _, *arrays: inner(*arrays), inputs)
         return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
-    def run(self, graph: Graph, arrays: Sequence[Any], settled: Mapping[Node, Replacement] | None = None) -> list[Any]:
+    def run(
+        self,
+        graph: Graph,
+        arrays: Sequence[Any],
+        settled: Mapping[Node, Replacement] | None = None,
+        fixed: Fixed | None = None,
+    ) -> list[Any]:
         """No pattern is asked about a node whose replacement is `settled`."""
-        site, notes, replacements = Site(self, graph, set()), {}, {}
+        constants = {
+            value: array for value, array in zip(graph.inputs, arrays) if not isinstance(array, jax.core.Tracer)
+        }
+        site, notes, replacements = Site(self, graph, set(), fixed or Fixed(constants)), {}, {}
         for node in graph.nodes:
             notes[node], found = ([], settled[node]) if settled and node in settled else self._ask_patterns(node, site)
             if found:
                 replacements[node] = found
                 inside = graph.ancestors(found.outputs, set(found.inputs))
                 site.covered.update(value for one in inside for value in one.outputs)
+                site.images.update({found.outputs[0]: found.channels} if found.channels else {})
         steps, makers = schedule(graph, replacements)
 
         environment = Environment()

@@ -13,7 +13,7 @@ from jax_xsmm._rewrite.algebra.axes import View
 from jax_xsmm._rewrite.algebra.constants import as_mask, constant
 from jax_xsmm._rewrite.program.graph import Graph, Node, Value, bind, bodies_of, opened
 from jax_xsmm._rewrite.program.interpreter import LEFT, Rewriter
-from jax_xsmm._rewrite.program.offers import Declined, Replacement
+from jax_xsmm._rewrite.program.offers import Declined, Fixed, Replacement
 from jax_xsmm._rewrite.program.rules import known_function
 
 # These mean the same under vmap, at no more cost. Loops, branches, callbacks and `checkpoint` do not, and nor do the
@@ -232,11 +232,12 @@ class Remainder:
         self, operands: Operands, more: Any = None, settle: Callable[[Any], Mapping[Node, Replacement]] = lambda _: {}
     ) -> Any:
         """`more` is scanned over too, and `settle` gives some nodes' replacements from a step's slices of it."""
+        fixed = Fixed.before_a_loop({self.part.inputs[index]: array for index, array in operands.fixed.items()})
 
         def step(state: Sequence[jax.Array], slices: Any) -> Any:
             carried, arrays = dict(zip(self.carries, state)), operands.fixed | slices[0]
             inputs = [arrays[index] if index in arrays else carried[one] for index, one in enumerate(self.part.inputs)]
-            results = self.rewriter.run(self.part, inputs, settle(slices[1]))
+            results = self.rewriter.run(self.part, inputs, settle(slices[1]), fixed)
             return results[: len(self.carries)], results[len(self.carries) :]
 
         with jax.named_scope(LEFT + self.reason):

@@ -5,10 +5,11 @@ So no pattern needs to know who else reads its intermediate values, except to ju
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+from jax.extend.core import take_current_trace
 
 from jax_xsmm._core.sharding import on_auto_axes
 from jax_xsmm._rewrite.program.graph import Graph, Node, Value
@@ -44,12 +45,28 @@ class Replacement(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Fixed:
+    """The inputs of a graph that do not change: constants, or those that are the same at every step of a loop."""
+
+    arrays: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    trace: Any = None  # That the loop itself is bound under.
+    made: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Under that trace, by patterns.
+
+    @classmethod
+    def before_a_loop(cls, arrays: Mapping[Value, Any]) -> "Fixed":
+        with take_current_trace() as trace:
+            return cls(arrays, trace)
+
+
+@dataclasses.dataclass(frozen=True)
 class Site:
     """Where a pattern looks."""
 
     rewriter: "Rewriter"
     graph: Graph
     covered: set[Value]  # What the replacements of earlier nodes make, or pass through on the way.
+    fixed: Fixed = dataclasses.field(default_factory=Fixed)
+    images: dict[Value, range] = dataclasses.field(default_factory=dict)  # The layers' results, and their channels.
     # Complex values that those also make as reals, with one more axis for the two parts.
     twins: dict[Value, Value] = dataclasses.field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from jax_xsmm._core import activations
 from jax_xsmm._rewrite.program.graph import Graph, bodies_of, is_jaxs_own, opened
 
 # Element-wise functions, whose custom derivatives are therefore known.
-_FUNCTIONS = *activations.FUNCTIONS.values(), jax.nn.relu6, jax.nn.softplus
+_FUNCTIONS = tuple(activations.FUNCTIONS.values())
 _ORDERS = 2  # Of the rules that are compared. A rule calls its own function, so there is no last one.
 
 

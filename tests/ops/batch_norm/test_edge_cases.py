@@ -275,7 +275,7 @@ BAD_LAYERS = [
     ({"bias": zeros(1, 3)}, ValueError, r"bias .*\(3,\).*\(1, 3\)"),
     ({"residual": zeros(5, 3)}, ValueError, r"residual .*\(4, 5, 3\).*\(5, 3\)"),
     ({"activation": "swish"}, ValueError, "activation .*relu.*swish"),
-    ({"activation": jax.nn.softplus}, ValueError, "activation .*softplus"),
+    ({"activation": jax.nn.selu}, ValueError, "activation .*selu"),
     ({"epsilon": -1e-5}, ValueError, "epsilon .*negative"),
     ({"epsilon": None}, TypeError, "epsilon .*None"),
     ({"statistics": zeros(2, 3)}, TypeError, "statistics .*Statistics"),

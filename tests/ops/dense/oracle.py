@@ -6,7 +6,8 @@ import scipy.special
 from support import wide
 
 F32, BF16 = "float32", "bfloat16"
-NAMES = ["relu", "sigmoid", "tanh", "gelu", "silu", "exact_gelu"]
+KINKED = ["relu", "relu6", "hard_swish", "hard_sigmoid", "leaky_relu"]
+NAMES = [*KINKED, "sigmoid", "tanh", "gelu", "silu", "elu", "softplus", "mish", "exact_gelu"]
 FUNCTIONS = {name: getattr(jax.nn, name) for name in NAMES[:-1]} | {"exact_gelu": lambda z: jax.nn.gelu(z, False)}
 
 
@@ -20,6 +21,20 @@ def value_and_slope(name, z):
         return z, np.ones_like(z)
     if name == "relu":
         return np.maximum(z, 0), (z > 0).astype(np.float64)
+    if name == "relu6":
+        return np.clip(z, 0, 6), ((z > 0) & (z < 6)).astype(np.float64)
+    if name in ("hard_sigmoid", "hard_swish"):
+        gate, slope = np.divide(value_and_slope("relu6", z + 3), 6)
+        return (gate, slope) if name == "hard_sigmoid" else (z * gate, gate + z * slope)
+    if name == "leaky_relu":
+        return np.where(z >= 0, z, 0.01 * z), np.where(z >= 0, 1, 0.01)
+    if name == "elu":
+        return np.maximum(z, 0) + np.expm1(np.minimum(z, 0)), np.exp(np.minimum(z, 0))
+    if name == "softplus":
+        return np.logaddexp(0, z), sigmoid(z)
+    if name == "mish":
+        gate, slope = value_and_slope("tanh", np.logaddexp(0, z))
+        return z * gate, gate + z * slope * sigmoid(z)
     if name == "sigmoid":
         return sigmoid(z), sigmoid(z) * sigmoid(-z)
     if name == "tanh":

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ops.dense.oracle import FUNCTIONS, NAMES, value_and_slope
+from ops.dense.oracle import FUNCTIONS, KINKED, NAMES, value_and_slope
 from support import assert_close, normal, targets, wide
 
 import jax_xsmm as jx
-from jax_xsmm import _extension
+from jax_xsmm._core import activations
 
 WIDTH = 67  # Whole vectors and a masked tail, at every vector width.
 LARGEST = np.finfo(np.float32).max
@@ -66,15 +66,23 @@ def test_the_oracle_is_the_jax_function(name):
 
 @pytest.mark.no_kernel
 def test_the_oracle_has_every_activation():
-    assert [name for name, *_ in _extension.activations()] == [None, *NAMES]
+    assert sorted(activations.FUNCTIONS) == sorted(NAMES)
 
 
-def test_relu_is_exact(backend):
-    z, *expected = sweep("relu")
-    np.testing.assert_array_equal(native_value_and_slope("relu", z), expected)
+@pytest.mark.parametrize("name", ["relu", "relu6"])
+def test_the_plain_clips_are_exact(backend, name):
+    z, *expected = sweep(name)
+    np.testing.assert_array_equal(native_value_and_slope(name, z), expected)
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "tanh"])
+@pytest.mark.parametrize("name", KINKED)
+def test_the_slope_at_each_kink_is_that_of_jax(backend, name):
+    z = column(-3, 0, 3, 6)
+    expected = np.vectorize(jax.jit(jax.value_and_grad(FUNCTIONS[name])))(z)
+    np.testing.assert_allclose(native_value_and_slope(name, z), expected, rtol=2e-7)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "hard_sigmoid"])
 def test_relative_error_of_the_gates(backend, name):
     z, expected, _ = sweep(name)
     actual, _ = native_value_and_slope(name, z)
@@ -83,8 +91,8 @@ def test_relative_error_of_the_gates(backend, name):
     assert np.abs(actual).max() == 1
 
 
-@pytest.mark.parametrize("name", ["gelu", "silu", "exact_gelu"])
-def test_error_of_the_smooth_rectifiers(backend, name):
+@pytest.mark.parametrize("name", ["gelu", "silu", "exact_gelu", "hard_swish", "leaky_relu", "elu", "softplus", "mish"])
+def test_error_of_the_other_rectifiers(backend, name):
     z, expected, _ = sweep(name)
     actual, _ = native_value_and_slope(name, z)
     assert_within(np.abs(actual - expected), 5e-7 * np.maximum(1, np.abs(z)), z)
@@ -100,9 +108,9 @@ def test_error_of_the_derivative(backend, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_huge_and_infinite_inputs_give_the_limits(backend, name):
     z = column(1e4, 1e13, 1e20, LARGEST, np.inf)
-    top, top_slope = (1, 0) if name in ("sigmoid", "tanh") else (z, 1)
-    bottom = -1 if name == "tanh" else 0
-    for inputs, limit, limit_slope in (z, top, top_slope), (-z, bottom, 0):
+    top = {"sigmoid": (1, 0), "tanh": (1, 0), "hard_sigmoid": (1, 0), "relu6": (6, 0)}.get(name, (z, 1))
+    bottom = {"tanh": (-1, 0), "elu": (-1, 0), "leaky_relu": (np.float32(-0.01) * z, 0.01)}.get(name, (0, 0))
+    for inputs, (limit, limit_slope) in (z, top), (-z, bottom):
         value, slope = native_value_and_slope(name, inputs)
         np.testing.assert_array_equal(value, limit)
         np.testing.assert_allclose(slope, limit_slope, rtol=0, atol=2e-6)
@@ -113,7 +121,7 @@ def test_nan_and_zero_behave_as_in_jax(backend, name):
     z = column(np.nan, 0.0, -np.nan, -0.0, np.nan)
     value, slope = native_value_and_slope(name, z)
     value_at_zero, slope_at_zero = value_and_slope(name, np.float64(0))
-    slope_at_nan = 0 if name == "relu" else np.nan
+    slope_at_nan = {"relu": 0, "relu6": 0, "hard_sigmoid": 0, "leaky_relu": 0.01}.get(name, np.nan)
     np.testing.assert_allclose(value, np.where(z == 0, value_at_zero, np.nan), rtol=4e-7)
     np.testing.assert_allclose(slope, np.where(z == 0, slope_at_zero, slope_at_nan), rtol=2e-6)
 
@@ -143,7 +151,7 @@ def test_the_jax_function_stands_for_its_name(name):
 
 
 @pytest.mark.no_kernel
-@pytest.mark.parametrize("activation", ["swish ", "ReLU", "", 1, True, jax.nn.softplus, jnp.sin, ["relu"]])
+@pytest.mark.parametrize("activation", ["swish ", "ReLU", "", 1, True, jax.nn.selu, "clip", jnp.sin, ["relu"]])
 def test_an_unknown_activation_lists_the_known_ones(activation):
     with pytest.raises(ValueError, match="activation.*relu.*silu"):
         jx.dense(np.ones((2, 3), np.float32), np.ones((3, 4), np.float32), activation=activation)

@@ -231,7 +231,7 @@ def test_an_ensemble_is_one_call_each_way_and_keeps_only_x_and_the_statistics():
         ("layer_norm", {"axis": 3}, ValueError, "axis 3 is out of range"),
         ("layer_norm", {"axis": (2, -1)}, ValueError, "repeats an axis"),
         ("layer_norm", {"epsilon": -1}, ValueError, "epsilon must not be negative"),
-        ("layer_norm", {"activation": "elu"}, ValueError, "activation must be one of"),
+        ("layer_norm", {"activation": "selu"}, ValueError, "activation must be one of"),
         ("layer_norm", {"x": np.ones(3, int)}, TypeError, "x must have a floating-point type"),
         ("layer_norm", {"scale": np.ones(4) * 1j}, TypeError, "scale is complex"),
         ("group_norm", {"groups": 3}, ValueError, "groups must be positive and divide the 4 channels, got 3"),

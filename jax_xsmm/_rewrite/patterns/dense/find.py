@@ -57,8 +57,8 @@ def find_dense(node: Node, site: Site) -> Replacement:
     first = choose_kernel(site, node)
     if not always_native.value:
         _check_pays(site, first, types[0])
-    layers = siblings(site, first)
+    layers = [layer.packed(site, types[0]) for layer in siblings(site, first)]
     for count in range(len(layers), 1, -1):
         if found := together(site, layers[:count], *types):
             return found
-    return _alone(site, first, *types)
+    return _alone(site, layers[0], *types)

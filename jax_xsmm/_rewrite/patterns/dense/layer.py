@@ -9,9 +9,10 @@ import numpy as np
 from jax_xsmm._ops.dense import spec
 from jax_xsmm._ops.product.epilogue import PER_COLUMN, Epilogue
 from jax_xsmm._rewrite.algebra.axes import Order, View, depth_labels, earliest, factors, latest
+from jax_xsmm._rewrite.patterns import packing
 from jax_xsmm._rewrite.patterns.epilogue import Following, what_follows
 from jax_xsmm._rewrite.patterns.precision import compute_type, is_narrowed
-from jax_xsmm._rewrite.program.graph import Node, Value
+from jax_xsmm._rewrite.program.graph import Node, Value, size_of
 from jax_xsmm._rewrite.program.offers import Declined, Site
 
 
@@ -25,10 +26,11 @@ class Layer(NamedTuple):
     rows: list[int]
     columns: list[int]
     following: Following
+    panels: Value | None = None
 
     @property
     def inputs(self) -> list[Value]:
-        return [self.kernel.value, *self.following.inputs]
+        return [self.kernel.value, *self.following.inputs, *filter(None, [self.panels])]
 
     @property
     def order(self) -> Order:
@@ -37,22 +39,37 @@ class Layer(NamedTuple):
     @property
     def spelling(self) -> Hashable:
         views = ((view.value.aval, view.runs) for view in (self.x, self.kernel))
-        return *views, self.following.spelling
+        return *views, self.following.spelling, self.panels is None
 
     def read_x(self, array: jax.Array) -> jax.Array:
         return self.x.read(array, [*self.members, self.rows, depth_labels(self.node)])
 
-    def read_others(self, arrays: Iterator[jax.Array]) -> tuple[jax.Array, Epilogue]:
+    def read_others(self, arrays: Iterator[jax.Array]) -> tuple[jax.Array, Epilogue, jax.Array | None]:
         """It takes its inputs' arrays."""
         kernel = self.kernel.read(next(arrays), [*self.members, depth_labels(self.node), self.columns])
         own, shape = [next(arrays) for _ in self.following.inputs], self.node.outputs[0].shape
-        return kernel, self.following.epilogue(own, shape, self.members + self.columns, self.order)
+        epilogue = self.following.epilogue(own, shape, self.members + self.columns, self.order)
+        return kernel, epilogue, next(arrays) if self.panels else None
 
-    def with_arrays(self, compute: np.dtype, x: jax.Array, kernel: jax.Array, epilogue: Epilogue) -> spec.Layer:
+    def packed(self, site: Site, compute: np.dtype) -> "Layer":
+        """With panels, if its kernel is fixed and they pay."""
+        rows, columns = (
+            size_of(self.node.outputs[0].shape[label] for label in own) for own in (self.rows, self.columns)
+        )
+        depth = size_of(part.size for part in self.x.parts if part.label < 0)
+        if self.members or not packing.pays(rows, depth, columns):
+            return self
+        return self._replace(
+            panels=packing.panels_for(site, self.kernel, [depth_labels(self.node), self.columns], compute)
+        )
+
+    def with_arrays(
+        self, compute: np.dtype, x: jax.Array, kernel: jax.Array, epilogue: Epilogue, panels: jax.Array | None
+    ) -> spec.Layer:
         """Those of one member."""
         flat = {name: array.ravel() for name, array in epilogue.arrays.items() if name in PER_COLUMN}
         epilogue = Epilogue(epilogue.arrays | flat, epilogue.activation)
-        return spec.Layer(x, kernel, epilogue, compute, self.following.result.value.dtype)
+        return spec.Layer(x, kernel, epilogue, compute, self.following.result.value.dtype, panels)
 
 
 def _as_layer(site: Site, node: Node, x: View, kernel: View) -> Layer:

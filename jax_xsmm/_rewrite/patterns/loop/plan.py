@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from jax_xsmm._core.machine import always_native
 from jax_xsmm._rewrite.algebra.axes import View, depth_labels, factors
 from jax_xsmm._rewrite.patterns.cell.match import Match, match_cell
+from jax_xsmm._rewrite.patterns.conv.layer import has_kernel_among
 from jax_xsmm._rewrite.patterns.linear.loop import Linear, match_linear
 from jax_xsmm._rewrite.patterns.loop.fixed_weights import MOST_ROWS, FixedWeights, fixed_weights_among
 from jax_xsmm._rewrite.program.graph import Node, Value, bytes_of, size_of
@@ -147,6 +148,6 @@ def plan_for(loop: Loop, rewriter: Rewriter) -> Plan:
 def gains(plan: Plan) -> bool:
     loop = plan.loop
     outside = loop.body.ancestors(y for y in loop.ys if loop.is_known(y, plan.solved))
-    return bool(plan.stages or plan.hoisted or plan.fixed_weights) or any(
-        _is_worth_moving(loop, node) for node in outside
-    )
+    if plan.stages or plan.hoisted or plan.fixed_weights or any(_is_worth_moving(loop, node) for node in outside):
+        return True
+    return any(has_kernel_among(loop.body, node, loop.consts) for node in loop.body.nodes)

@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := $(shell find ffi tests/native -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt) CMakeLists.txt
 CPP_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test smoke sanitize check lint bench amx-model clean
+.PHONY: demo test smoke sanitize check lint peers bench amx-model clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
@@ -37,8 +37,8 @@ sanitize: $(VENV)/installed
 	$(BIN)/pytest -q -m slow tests/native -k gcc_address
 
 # Sorted by their number of tests, the longest files would start last.
-check: $(VENV)/installed
-	$(BIN)/pytest -q -m slow --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+check: peers
+	TORCH_PYTHON=$(TORCH_PYTHON) $(BIN)/pytest -q -m slow --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -46,9 +46,11 @@ lint: $(VENV)/installed
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
 
-bench: $(VENV)/installed
+peers: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch, onnx, onnxruntime' 2>/dev/null || \
 	  $(TORCH_PYTHON) -m pip install torch==2.13.0 onnx onnxruntime
+
+bench: peers
 	$(BIN)/python -m benchmarks $(WORK) --only '$(ONLY)' --torch-python $(TORCH_PYTHON)
 
 # The model's tile products wait for each other in r15.

@@ -90,7 +90,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def make_parser(
-    description: str | None, *, steps: int, batch_size: int, hidden: int, learning_rate: float
+    description: str | None, *, steps: int, batch_size: int, learning_rate: float, hidden: int | None = None
 ) -> argparse.ArgumentParser:
     """A parser with the flags of every example, and these defaults."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -101,7 +101,8 @@ def make_parser(
         ("--learning-rate", positive_float, learning_rate, "peak learning rate"),
         ("--seed", seed, 0, "seed of the initial weights and all other randomness"),
     ]:
-        parser.add_argument(flag, type=parse, default=default, help=f"{meaning} (default: {default})")
+        if default is not None:
+            parser.add_argument(flag, type=parse, default=default, help=f"{meaning} (default: {default})")
     return parser
 
 

@@ -78,7 +78,7 @@ def write_weights(example, folder, **changes):
     return folder
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("fault", ["no classes", "one image", "cut image", "no weights", "cut weights", "other model"])
 def test_unusable_files_are_named_with_the_cause(example, tmp_path, fault):
     images, weights = write_classes(tmp_path / "images", SAVED_AS["grey.png"]), tmp_path / "model.safetensors"

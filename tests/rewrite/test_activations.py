@@ -62,7 +62,7 @@ def layer_with(activation):
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_spelling_is_fused_with_its_own_slopes(backend, name):
     activation, expected = SPELLINGS[name]
@@ -76,7 +76,7 @@ def test_a_near_miss_keeps_its_meaning(name):
     assert_same(layer_with(OTHERS[name]), KINKS.clip(-9, 9), np.eye(8, dtype=np.float32))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", ["relu6", "clip", "swish by clip", "steeper", "shallower", "mish"])
 @pytest.mark.parametrize("axis", [0, 1], ids=["batch norm", "layer norm"])
 def test_a_norm_takes_it_too(name, axis):
@@ -88,7 +88,7 @@ def test_a_norm_takes_it_too(name, axis):
     assert SPELLINGS[name][1] in str(jx.explain(jx.accelerate(function), *args))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", ["relu6", "hard_swish", "hard_sigmoid", "leaky_relu", "elu", "softplus", "mish"])
 def test_every_other_operation_takes_it_by_name(backend, name):
     def function(activate, x, kernel):

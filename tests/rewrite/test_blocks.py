@@ -187,7 +187,7 @@ def drawn_chain(seed):
     return function, FLAVOURS[rng.choice(["sparse", "flat", "outliers"])](x), layers
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("seed", range(30))
 def test_a_chain_is_one_call(backend, seed):
     function, *args = drawn_chain(seed)
@@ -210,7 +210,7 @@ OUTSIDE = {
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("outside", OUTSIDE)
 @pytest.mark.parametrize("axes", [LAST, FIRST], ids=["channels last", "channels first"])
 def test_a_chain_under_transformations(axes, outside):

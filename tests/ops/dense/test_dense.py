@@ -121,6 +121,7 @@ def test_values_and_gradients_of_the_reference(types, activation):
     assert_accurate(types, activation, jx.reference.dense)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("activation", NAMES[1:])
 def test_the_activation_follows_the_whole_of_a_long_sum(backend, activation):
     compiled, arguments, expected = case(tenth_normal, (100, 4099), 257, "float32", activation)

@@ -1,4 +1,4 @@
-"""Moving the channels of float32 images from first to last, or back. XLA takes three times as long over it."""
+"""Moving the channels of float32 images from first to last, or back. XLA is slower at it."""
 
 import dataclasses
 import math

@@ -27,11 +27,14 @@ struct ProductShape {
   bool right_runs_along_depth;
   Index right_element_bytes;  // As the kernel reads them.
   Index run = 0;              // If given, the depth of a block.
+  bool may_share_right = false;
 };
 
 struct Plan {
   Index row_tasks, column_tasks, task_rows, task_columns;
   Index block_rows, block_columns, block_depth, block_batch;
+  bool streams;       // So few rows that they wait for the right operand, and read it in the order it lies in.
+  bool shares_right;  // So many tasks would pack the same columns that it is packed once, beforehand.
 };
 
 Plan PlanProduct(const ProductShape& shape, TileSize tile, int threads, Index l2_bytes);
@@ -41,8 +44,11 @@ constexpr double ProductWork(double rows, double columns, double depth, bool wei
   return (rows + (weights_in_cache ? kCachedRightReadCost : kRightReadCost)) * (columns + kPanel) * (depth + kSumCost);
 }
 
-// A row length, in 4-byte elements, that is an odd number of cache lines: such rows do not compete for cache sets.
-constexpr Index PaddedStride(Index elements) { return RoundUp(elements, 16) | 16; }
+// A row length that is an odd number of cache lines: such rows do not compete for cache sets.
+constexpr Index PaddedStride(Index elements, Type type = Type::kF32) {
+  const Index line = kLineBytes / SizeOf(type);
+  return RoundUp(elements, line) | line;
+}
 
 // The size of each of the fewest equal pieces of at most about `limit`.
 constexpr Index EvenPiece(Index size, Index limit, Index multiple = 1) {

@@ -10,49 +10,55 @@
 namespace jax_xsmm {
 namespace {
 
-// How many long rows these make, each of kPanel short ones that would leave lanes empty. None if there are gaps.
-Index LongRows(Index rows, Index columns, std::initializer_list<Matrix> matrices) {
+constexpr Index kLongestRow = kPanel * kShortRow;
+
+// How many short rows, which would leave lanes empty or loops short, make one long row of whole vectors. 0 if there are
+// gaps.
+Index RowsToJoin(Index rows, Index columns, std::initializer_list<Matrix> matrices) {
   const auto gapless = [&](const Matrix& matrix) { return !matrix || matrix.stride == columns; };
-  const bool short_rows = columns < kShortRow && columns != kPanel;
-  return short_rows && rows >= 2 * kPanel && std::all_of(matrices.begin(), matrices.end(), gapless) ? rows / kPanel : 0;
+  if (columns >= kShortRow || rows < 2 * kPanel || !std::all_of(matrices.begin(), matrices.end(), gapless)) return 0;
+  return kPanel * std::clamp<Index>(rows / (8 * kPanel), 1, std::max<Index>(kPanel / (columns + 1), 1));
 }
 
 // An epilogue for long rows.
 class Joined {
  public:
-  Joined(const Epilogue& epilogue, Index columns) : steps(epilogue.From(0, 0, kPanel)) {
+  Joined(const Epilogue& epilogue, Index joined, Index columns) : steps(epilogue.From(0, 0, joined)) {
     for (auto [row, repeated] :
          {std::pair{&steps.shift, shifts_}, std::pair{&steps.scale, scales_}, std::pair{&steps.bias, biases_}}) {
-      for (Index i = 0; i < kPanel && *row; ++i) std::copy_n(*row, columns, repeated + i * columns);
-      if (*row) *row = repeated;
+      if (!*row) continue;
+      std::copy_n(*row, columns, repeated);
+      for (Index done = columns; done < joined * columns; done *= 2)
+        std::copy_n(repeated, std::min(done, joined * columns - done), repeated + done);
+      *row = repeated;
     }
   }
 
   Epilogue steps;
 
  private:
-  float shifts_[kPanel * kShortRow], scales_[kPanel * kShortRow], biases_[kPanel * kShortRow];
+  float shifts_[kLongestRow], scales_[kLongestRow], biases_[kLongestRow];
 };
 
 void BackThroughBlock(const Backend& backend, const Epilogue& steps, const EpilogueGradients& to, Index rows,
                       Index columns) {
-  const Index long_rows =
-      LongRows(rows, columns, {to.dy, to.dsums, to.dresidual, to.dgate, steps.gate, steps.product, steps.kept});
-  if (long_rows) {
-    double dscale[kPanel * kShortRow], dbias[kPanel * kShortRow];
-    std::fill_n(dscale, to.dscale ? kPanel * columns : 0, 0), std::fill_n(dbias, to.dbias ? kPanel * columns : 0, 0);
-    const auto joined = [](Matrix matrix) { return matrix.From(0, 0, kPanel); };
-    backend.epilogue_gradient(Joined(steps, columns).steps,
-                              {joined(to.dy), joined(to.dsums), joined(to.dresidual), joined(to.dgate),
+  const Index joined =
+      RowsToJoin(rows, columns, {to.dy, to.dsums, to.dresidual, to.dgate, steps.gate, steps.product, steps.kept});
+  if (joined) {
+    double dscale[kLongestRow], dbias[kLongestRow];
+    std::fill_n(dscale, to.dscale ? joined * columns : 0, 0), std::fill_n(dbias, to.dbias ? joined * columns : 0, 0);
+    const auto join = [&](Matrix matrix) { return matrix.From(0, 0, joined); };
+    backend.epilogue_gradient(Joined(steps, joined, columns).steps,
+                              {join(to.dy), join(to.dsums), join(to.dresidual), join(to.dgate),
                                to.dscale ? dscale : nullptr, to.dbias ? dbias : nullptr},
-                              long_rows, kPanel * columns);
+                              rows / joined, joined * columns);
     for (const auto& [total, sums] : {std::pair{to.dscale, dscale}, std::pair{to.dbias, dbias}}) {
-      for (Index row = 0; row < kPanel && total; ++row) {
+      for (Index row = 0; row < joined && total; ++row) {
         for (Index column = 0; column < columns; ++column) total[column] += sums[row * columns + column];
       }
     }
   }
-  const Index done = long_rows * kPanel;
+  const Index done = joined ? rows / joined * joined : 0;
   backend.epilogue_gradient(steps.From(done, 0), to.From(done, 0), rows - done, columns);
 }
 
@@ -61,14 +67,17 @@ void BackThroughBlock(const Backend& backend, const Epilogue& steps, const Epilo
 void ApplyEpilogue(const Backend& backend, const Epilogue& epilogue, const SumBlock& block) {
   if (epilogue.IsEmpty()) return;
   const Epilogue steps = epilogue.From(block.row, block.column);
-  const Index long_rows =
-      LongRows(block.rows, block.columns, {block.sums, steps.residual, steps.gate, steps.product, steps.kept});
-  if (long_rows) {
-    backend.epilogue(Joined(steps, block.columns).steps, block.sums.From(0, 0, kPanel), long_rows,
-                     kPanel * block.columns);
+  // Ever shorter rows take what is left over.
+  for (Index done = 0; done < block.rows;) {
+    const Epilogue rest = steps.From(done, 0);
+    const Index rows = block.rows - done;
+    const Index joined =
+        RowsToJoin(rows, block.columns, {block.sums, rest.residual, rest.gate, rest.product, rest.kept});
+    if (!joined) return backend.epilogue(rest, block.sums.From(done, 0), rows, block.columns);
+    backend.epilogue(Joined(rest, joined, block.columns).steps, block.sums.From(done, 0, joined), rows / joined,
+                     joined * block.columns);
+    done += rows / joined * joined;
   }
-  const Index done = long_rows * kPanel;
-  backend.epilogue(steps.From(done, 0), block.sums.From(done, 0), block.rows - done, block.columns);
 }
 
 void ApplyEpilogue(const Backend& backend, std::span<const EpilogueStep> steps, SumBlock& block) {

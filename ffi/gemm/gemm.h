@@ -32,7 +32,7 @@ void Multiply(const Backend& backend, Team& team, const Gemm& gemm);
 
 // For a block that is already cut to fit the caches, so there is no plan and no packing. Either a runs along a
 // depth of whole words and b is in panels of its type, or the elements of both are words and neither runs along it.
-// Its `steps`, if any, are only those of Epilogue::InRegisters.
+// Its `steps`, if any, are only those that can be taken in registers.
 void MultiplyBlock(const Backend& backend, const Gemm& gemm);
 
 // The kernel for the latter, or null unless there is one as fast as the usual kernel of this type.

@@ -8,6 +8,7 @@
 #include "gemm/compressed_kernel.h"
 #include "gemm/engine.h"
 #include "gemm/epilogue.h"
+#include "gemm/weights.h"
 
 namespace jax_xsmm {
 namespace {
@@ -44,16 +45,19 @@ class Product {
         first_row_(first_row),
         rows_(rows),
         engine_(engine),
+        steps_(DivideSteps()),
         packs_a_(!engine.ReadsAAlongRows() && !IsReadableAsRows(gemm, engine_, gemm.a, engine_.a)),
         right_(ChooseRightSide()),
         plan_(PlanProduct({rows, gemm.columns, gemm.depth, gemm.batch, right_,
                            engine_.IsInner() || (gemm.b.depth_stride == 1 && gemm.b.outer_stride != 1),
-                           engine_.ReadsPlainB() ? 2 : kWordBytes / ElementsPerWord(engine_.b), gemm.run},
+                           engine_.ReadsPlainB() ? 2 : kWordBytes / ElementsPerWord(engine_.b), gemm.run, MayShareB()},
                           engine_.kernel.tile, threads, L2Bytes())),
         shares_a_(packs_a_ && gemm.columns > plan_.block_columns &&
                   gemm.batch * rows * RowBytes(engine_.a, gemm.depth) <= kMostSharedBytes),
         a_row_(RowBytes(engine_.a, shares_a_ ? gemm.depth : plan_.block_depth)),
         shared_a_(shares_a_ * gemm.batch * rows * a_row_, Type::kU8) {}
+
+  bool SharesB() const { return plan_.shares_right; }
 
   void Run(Team& team) const {
     if (shares_a_) PackAllOfA(team);
@@ -138,7 +142,7 @@ class Product {
 
   Ahead AheadOfB(Index column, Index end_column, const Depth& depth) const {
     // A stream has no work to hide the fetching behind.
-    if (right_ != RightSide::kPanels && (right_ != RightSide::kPacked || rows_ <= kStreamingRows)) return {};
+    if (right_ != RightSide::kPanels && (right_ != RightSide::kPacked || plan_.streams)) return {};
     const Operand b = B(column, depth);
     const Index columns = std::min(plan_.block_columns, end_column - column), bytes = SizeOf(b.data.type);
     const auto runs = [&](Index count, Index stride, Index elements) {
@@ -147,6 +151,12 @@ class Product {
     if (b.in_panels) return runs(CeilDiv(columns, kPanel), b.outer_stride, depth.size() * kPanel);
     return b.depth_stride == 1 ? runs(columns, b.outer_stride, depth.size())
                                : runs(depth.size(), b.depth_stride, columns);
+  }
+
+  EpilogueParts DivideSteps() const {
+    if (!gemm_.steps) return {};
+    return engine_.kernel.finishes && gemm_.depth * gemm_.batch > 0 ? InParts(*gemm_.steps)
+                                                                    : EpilogueParts{{}, *gemm_.steps};
   }
 
   RightSide ChooseRightSide() const {
@@ -161,6 +171,11 @@ class Product {
     const Index lines = b.depth_stride / kPanel;
     const bool compact = b.depth_stride % kPanel == 0 && lines <= (lines % 2 ? kMostOddLines : kMostEvenLines);
     return gemm_.rows <= kStreamingRows || compact ? RightSide::kInPlace : RightSide::kPacked;
+  }
+
+  bool MayShareB() const {
+    return right_ == RightSide::kPacked && !engine_.IsInner() && gemm_.compute != Type::kS32 && gemm_.batch == 1 &&
+           rows_ == gemm_.rows && gemm_.depth * gemm_.columns * kWordBytes <= kMostSharedBytes;
   }
 
   bool IsBuffered() const { return right_ == RightSide::kPacked || right_ == RightSide::kExpanded; }
@@ -254,11 +269,10 @@ class Product {
 
   // Adds the last of the depth.
   void Finish(SumBlock block, Dot dot) const {
-    const bool early = gemm_.steps && engine_.kernel.finishes && dot.words > 0 && dot.batch > 0;
-    const Epilogue first = early ? gemm_.steps->InRegisters().From(block.row, block.column) : Epilogue{};
+    const Epilogue first = steps_.in_registers.From(block.row, block.column);
     if (!first.IsEmpty()) dot.finish = &first;
     Accumulate(block.sums, dot);
-    if (gemm_.steps) ApplyEpilogue(backend_, early ? gemm_.steps->AfterRegisters() : *gemm_.steps, block);
+    ApplyEpilogue(backend_, steps_.afterwards, block);
     if (gemm_.epilogue) gemm_.epilogue(block);
     if (block.sums.origin.type == gemm_.out.origin.type) return;
     const Matrix out = gemm_.out.From(block.row, block.column);
@@ -270,6 +284,7 @@ class Product {
   const Gemm& gemm_;
   const Index first_row_, rows_;
   const Engine engine_;
+  const EpilogueParts steps_;
   const bool packs_a_;
   const RightSide right_;
   const Plan plan_;
@@ -309,7 +324,14 @@ void RunLoopNest(const Backend& backend, Team& team, const Gemm& gemm) {
   const Index slab = EvenPiece(
       gemm.rows, std::max<Index>(kSlabElements / (gemm.batch * (gemm.depth + 2 * kPanel) + 1), kLeastSlabRows));
   for (Index row = 0; row < gemm.rows; row += slab) {
-    Product(backend, gemm, engine, row, std::min(slab, gemm.rows - row), team.size()).Run(team);
+    const Product product(backend, gemm, engine, row, std::min(slab, gemm.rows - row), team.size());
+    if (product.SharesB()) {
+      const Weights panels(backend, team, gemm.b, {gemm.depth, gemm.columns}, engine.b);
+      Gemm shared = gemm;
+      shared.b = panels.From(0, 0);
+      return RunLoopNest(backend, team, shared);
+    }
+    product.Run(team);
   }
 }
 

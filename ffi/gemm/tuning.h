@@ -15,6 +15,9 @@ constexpr Index kCrowdingStride = 8 * kPanel;  // Rows that lie a multiple of th
 // When the transposed product runs in its place.
 constexpr Index kLeastTurnedDepthPerColumn = 8, kLeastTurnedRows = 4 * kPanel;
 constexpr Index kTurnedPiece = 4096;  // Sums that are turned around in cache.
+// Few rows become lanes. With more of them, packing costs little, and passing over zeros in the rows gains more.
+constexpr Index kMostTurnedLanes = 3 * kPanel, kMostIdleLanes = 4, kLeastTurnedSidePerLane = 8;
+constexpr Index kTurnedColumns = 6 * kPanel;  // Of a task.
 
 // Tasks.
 constexpr double kWorkPerTask = 1e5;  // It outweighs handing a task to a thread that is waiting for it.
@@ -30,8 +33,9 @@ constexpr Index kExpandedTaskColumns = 4 * kPanel;              // A compressed 
 constexpr Index kLeastBlockColumns = 8 * kPanel, kMostBlockColumns = 1024;
 constexpr double kBlockShareOfL2 = 7. / 16;
 constexpr Index kEpilogueBytes =
-    48 << 10;                             // Of the sums of a narrowest block, which the epilogue should find in cache.
-constexpr Index kDeepestBytes = 4096;     // Of a block's depth, so that a tile's rows of the left operand stay in L1.
+    48 << 10;                          // Of the sums of a narrowest block, which the epilogue should find in cache.
+constexpr Index kLeastUsualRow = 64;   // From here on zeros may be passed over, which takes blocks of the usual height.
+constexpr Index kDeepestBytes = 4096;  // Of a block's depth, so that a tile's rows of the left operand stay in L1.
 constexpr Index kStreamBytes = 24 << 10;  // Of a block that few rows pack, which stays in L1.
 constexpr Index kStreamsInPlace = 32;     // Long rows of the right operand that a core can follow at once.
 constexpr Index kOneBlock = 1 << 15;      // Elements of the right operand that stay in any core's cache.
@@ -40,6 +44,7 @@ constexpr Index kOneBlock = 1 << 15;      // Elements of the right operand that 
 constexpr Index kMostOddLines = 48, kMostEvenLines = 8;
 constexpr Index kSharedPacking = 1 << 15;  // Elements that are worth packing on several threads.
 constexpr Index kMostSharedBytes = 64 << 20;
+constexpr Index kMostRepeatedPackings = 2, kRowsForPacking = 256;  // Tasks with so many rows pay for their own.
 constexpr Index kPackedAcross = 32, kPackedAlongDepth = 4096, kPackedAlongRows = 1024;  // The sides of such a piece.
 constexpr Index kPackedColumns = 16 * kPanel;                                           // Of a piece of weights.
 // Slabs of rows bound the memory that the left operand is packed into. Each packs the right operand again.

@@ -27,11 +27,15 @@ void Weights::PackPanels(const Backend& backend, Team& team, Shape shape, Format
   panels_.emplace(shape.gates * CeilDiv(shape.units, kPanel) * panel_stride, per_word == 1 ? Type::kF32 : Type::kBf16);
   const Operand source = operand_;
   operand_ = Operand::Panels(panels_->pointer(), panel_stride);
-  team.For(shape.gates * pieces, [&](Index task) {
-    const Index gate = task / pieces, unit = task % pieces * kPackedColumns;
-    backend.pack({source.From(gate * shape.units + unit, 0).data, std::min(kPackedColumns, shape.units - unit),
-                  shape.depth, source.outer_stride, source.depth_stride, format, true, From(gate, unit).data.as<char>(),
-                  panel_stride * kWordBytes / per_word});
+  // Where those pieces are fewer than the threads, the depth is cut too.
+  const Index layers = CeilDiv(team.size(), std::max<Index>(shape.gates * pieces, 1));
+  const Index deep = RoundUp(CeilDiv(std::max<Index>(shape.depth, 1), layers), kPackedAcross);
+  team.For(shape.gates * pieces * CeilDiv(shape.depth, deep), [&](Index task) {
+    const Index unit = task % pieces * kPackedColumns, gate = task / pieces % shape.gates;
+    const Index begin = task / pieces / shape.gates * deep;
+    backend.pack({source.From(gate * shape.units + unit, begin).data, std::min(kPackedColumns, shape.units - unit),
+                  std::min(deep, shape.depth - begin), source.outer_stride, source.depth_stride, format, true,
+                  From(gate, unit).From(0, begin).data.as<char>(), panel_stride * kWordBytes / per_word});
   });
 }
 

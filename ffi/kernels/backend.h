@@ -51,8 +51,7 @@ struct VectorKernels {
   List<Cell> cells;
 
   void (*pack)(const Pack&);
-  // From [columns, rows] to [rows, columns] without gaps, for at most kNarrow columns.
-  void (*interleave)(const float* from, Index from_stride, float* to, Index columns, Index rows);
+  void (*transpose)(Matrix from, Matrix to, Index rows, Index columns);  // Float32, from [rows, columns].
   void (*multiply_small)(const SmallProducts&);
 
   // Between float32, bfloat16 and int32, and to int8 and uint8. Integers round half to even and saturate.
@@ -67,7 +66,7 @@ struct VectorKernels {
   // For zero points. All wrap around.
   uint32_t (*sum_bytes)(Matrix bytes, Index rows, Index columns);
   void (*add_scaled_bytes)(uint32_t* sums, Pointer bytes, uint32_t factor, Index count);
-  void (*add_offsets)(uint32_t* sums, uint32_t offset, const uint32_t* offsets, Index count);
+  void (*add_offsets)(Matrix sums, const uint32_t* of_rows, const uint32_t* of_columns, Index rows, Index columns);
 
   // For compressed kernels: a mask has one bit for each column of a panel's row. `expand` reads two rows past the
   // values.

@@ -15,7 +15,7 @@ struct CellStep {
   float attention;
   const float* h;
   float *next_h, *c;
-  float* record;  // What the backward pass needs, or null.
+  float* record;  // What derivatives need, or null. A tangent step reads it, and all its other vectors are tangents.
   Pointer h_output, c_output;
 };
 
@@ -25,10 +25,12 @@ struct CellGradient {
   const float *record, *peepholes;
   float attention;
   Pointer dh_output, dc_output;
-  float *dh, *dc;          // Of the new state on entry, and of the old one, bar the recurrent product's part, on exit.
-  float *da, *db;          // db is written only where it differs from da. The cell's terms follow the gates in da.
-  const float* d_gated_h;  // With the reset before the product: the gradient of r * h.
-  float* gated_h;          // What a second product multiplies, if there is one: r * h, or h before its projection.
+  float *dh, *dc;  // Of the new state on entry, and of the old one, bar the recurrent product's part, on exit.
+  Pointer da, db;  // In the type that the products read. db is written only where it differs from da.
+  float *da_sums, *db_sums;  // Both are added to these too, for the biases. The peepholes' terms follow da's gates.
+  float* attention_terms;    // Their sum over the units is the attention's gradient.
+  const float* d_gated_h;    // With the reset before the product: the gradient of r * h.
+  float* gated_h;            // What a second product multiplies, if there is one: r * h, or h before its projection.
 };
 
 // A phase multiplies a state by some gates' recurrent weights, and then runs `step`. The first phase multiplies h, and
@@ -36,6 +38,7 @@ struct CellGradient {
 struct Phase {
   Index first_gate, gates;
   void (*step)(const CellStep&);
+  void (*tangent)(const CellStep&);
   void (*gradient)(const CellGradient&);
   Start start;  // Of the product on the way back: kResume where `gradient` leaves a part of the old state's.
 };
@@ -50,9 +53,6 @@ struct Cell {
   Index forget_gate = -1;  // The gate that takes a forget bias, if any does.
   Index peepholes = 0;     // Gates that have them.
   bool attends = false;
-
-  // Vectors that are summed over the rows into the peepholes' gradient, or over the units into the attention's.
-  [[gnu::always_inline]] constexpr Index terms() const { return peepholes + attends; }
 };
 
 }  // namespace jax_xsmm

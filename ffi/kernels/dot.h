@@ -152,7 +152,7 @@ template <class Product, int kRows, int kVectors, class Lanes>
         multiply_lane(Count<0>{}), multiply_lane(Count<1>{}), multiply_lane(Count<2>{}), multiply_lane(Count<3>{});
       }
     }
-    while (a != a_end) Fetch(b + 8 * b_word), multiply_word();
+    while (a != a_end) multiply_word();
   } while (++entry < dot.batch);
 
   const auto each = [&](auto body) __attribute__((always_inline)) {
@@ -246,8 +246,24 @@ void Strip(const Dot& dot, Index row, Index rows, Ahead& ahead) {
   }
 }
 
+// With half a tile's columns or less, it takes more rows to hide the latency of the additions.
+constexpr int kTallRows = 8;
+
+template <int kVectors>
+void TallTiles(const Dot& dot) {
+  Ahead ahead = dot.ahead;
+  for (Index row = 0; row < dot.rows; row += kTallRows) {
+    for (Index r = 0; r < kTallRows; ++r) Fetch(dot.c + (row + 4 * kTallRows + r) * dot.c_row, kVectors * sizeof(Vec));
+    Tile<F32Product, kTallRows, kVectors>(dot, row, 0, Whole{}, ahead.Take(dot.words));
+  }
+}
+
 template <class Product>
 void DotOf(const Dot& dot) {
+  if constexpr (__is_same(Product, F32Product) && kLanes == kPanel) {
+    if (dot.rows % kTallRows == 0 && dot.columns == kLanes) return TallTiles<1>(dot);
+    if (dot.rows % kTallRows == 0 && dot.columns == 2 * kLanes) return TallTiles<2>(dot);
+  }
   // Strips of even height: a short last one would leave the multipliers idle.
   const Index strips = CeilDiv(dot.rows, kTileRows);
   const Index height = strips == 1 ? dot.rows : dot.rows / strips, taller = dot.rows - height * strips;

@@ -17,16 +17,10 @@ inline Words ToIntegers(Vec x, float low, float high) {
 
 template <class From, class To>
 inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
-  // The bfloat16 is what lies in memory. A long row is followed by more of it, and short ones by more rows.
-  const Matrix halves = sizeof(From) == 2 ? from : to;
-  const Index ahead = columns < 1024 ? (1024 / (columns + 1) + 1) * halves.stride : 2048;
   for (Index row = 0; row < rows; ++row) {
     const From* const source = from.origin.as<From>() + row * from.stride;
     To* const target = to.origin.as<To>() + row * to.stride;
-    ForEachVector(columns, [&](Index i, auto lanes) {
-      Fetch(halves.origin.as<uint16_t>() + row * halves.stride + ahead + i);
-      StoreFloats(target + i, LoadFloats(source + i, lanes), lanes);
-    });
+    ForEachVector(columns, [&](Index i, auto lanes) { StoreFloats(target + i, LoadFloats(source + i, lanes), lanes); });
   }
 }
 
@@ -64,18 +58,30 @@ inline void ConvertFloats(Matrix from, Matrix to, Index rows, Index columns) {
   }
 }
 
-template <class Lanes>
-inline Vec LoadAt(Matrix floats, Index row, Index column, Lanes lanes) {
-  return LoadFloats(floats.origin, row * floats.stride + column, lanes);
-}
-template <class Lanes>
-inline void StoreAt(Matrix floats, Index row, Index column, Vec x, Lanes lanes) {
-  if (floats) StoreFloats(floats.origin, row * floats.stride + column, x, lanes);
-}
-inline void FetchAt(Matrix floats, Index row, Index column) {
-  const Index bytes = (row * floats.stride + column) * (floats.origin.type == Type::kF32 ? 4 : 2);
-  if (floats) Fetch(floats.origin.as<char>() + bytes);
-}
+// A row of float32 or bfloat16, which may be absent. To read or write it fetches the same place in a later row.
+class FloatRow {
+ public:
+  FloatRow(Matrix matrix, Index row, Index ahead)
+      : own_(matrix.Row(row)), to_later_(ahead * matrix.stride * SizeOf(own_.type)) {}
+
+  explicit operator bool() const { return bool(own_); }
+  Vec Get(Index i, auto lanes) const {
+    return own_.type == Type::kF32 ? LoadFloats(At<float>(i), lanes) : LoadFloats(At<uint16_t>(i), lanes);
+  }
+  void Set(Index i, Vec x, auto lanes) const {
+    if (own_) own_.type == Type::kF32 ? StoreFloats(At<float>(i), x, lanes) : StoreFloats(At<uint16_t>(i), x, lanes);
+  }
+
+ private:
+  template <class Element>
+  Element* At(Index i) const {
+    Fetch(reinterpret_cast<char*>(own_.as<Element>() + i) + to_later_);
+    return own_.as<Element>() + i;
+  }
+
+  const Pointer own_;
+  const Index to_later_;
+};
 
 // Rows of a block lie too far apart for a core's own prefetcher. This many hold about 4 KiB.
 constexpr Index RowsAhead(Index columns) { return 1024 / (columns + 1) + 1; }
@@ -87,16 +93,17 @@ template <class Function>
   for (Index row = 0; row < rows; ++row) {
     float *const own = sums.Row(row).as<float>(), *const product = steps.product.Row(row).as<float>(),
                  *const kept = steps.kept.Row(row).as<float>();
+    const FloatRow residual(steps.residual, row, ahead), gate(steps.gate, row, ahead);
     ForEachVector(columns, [&](Index i, auto lanes) {
       Vec z = LoadFloats(own + i, lanes);
       if (steps.shift) z += LoadFloats(steps.shift + i, lanes);
       if (product) Store(product + i, z, lanes);
       const Vec bias = steps.bias ? LoadFloats(steps.bias + i, lanes) : Splat(-0.f);
       if (steps.scale || steps.bias) z = steps.scale ? Fma(z, LoadFloats(steps.scale + i, lanes), bias) : z + bias;
-      if (steps.residual) FetchAt(steps.residual, row + ahead, i), z += LoadAt(steps.residual, row, i, lanes);
+      if (residual) z += residual.Get(i, lanes);
       Vec y = function.Value(z);
       if (kept) Store(kept + i, Function::kTraits.keeps_input ? z : y, lanes);
-      if (steps.gate) FetchAt(steps.gate, row + ahead, i), y *= LoadAt(steps.gate, row, i, lanes);
+      if (gate) y *= gate.Get(i, lanes);
       Store(own + i, y, lanes);
     });
   }
@@ -116,55 +123,51 @@ inline void RunEpilogue(const Epilogue& steps, Matrix sums, Index rows, Index co
   });
 }
 
+// The columns' sums are taken in float32 over so many rows, and then added up in float64.
+constexpr Index kSummedRows = 16, kSummedColumns = 1024;
+
 template <class Function>
 [[gnu::always_inline]] inline void GradientOfRows(const Function function, const Epilogue steps,
                                                   const EpilogueGradients to, Index rows, Index columns) {
-  constexpr Index kRowsAtOnce = 4;
-  const Index ahead = RoundUp(RowsAhead(columns), kRowsAtOnce);
-  for (Index first = 0; first < rows; first += kRowsAtOnce) {
-    const Index end = Min(rows, first + kRowsAtOnce);
+  Vec dbias[kSummedColumns / kLanes], dscale[kSummedColumns / kLanes];
+  for (Index i = 0; i < CeilDiv(columns, kLanes); ++i) dbias[i] = dscale[i] = Vec{};
+  for (Index row = 0, most_ahead = RowsAhead(columns); row < rows; ++row) {
+    const auto of = [&](Matrix matrix) { return FloatRow(matrix, row, row + most_ahead < rows ? most_ahead : 0); };
+    const FloatRow dy = of(to.dy), all_kept = of(steps.kept), gate = of(steps.gate), product = of(steps.product);
+    const FloatRow dsums = of(to.dsums), dgate = of(to.dgate), dresidual = of(to.dresidual);
     ForEachVector(columns, [&](Index i, auto lanes) {
-      Vec dbias{}, dscale{};
-      for (Index row = first; row < end; ++row) {
-        if (const Index next = row + ahead; i % kPanel == 0 && next < rows) {
-          FetchAt(to.dy, next, i), FetchAt(steps.kept, next, i), FetchAt(to.dsums, next, i);
-          FetchAt(steps.gate, next, i), FetchAt(to.dgate, next, i), FetchAt(steps.product, next, i);
-        }
-        const Vec kept = steps.kept ? LoadAt(steps.kept, row, i, lanes) : Vec{};
-        Vec gradient = LoadAt(to.dy, row, i, lanes);
-        if (to.dgate) {
-          StoreAt(to.dgate, row, i, gradient * (Function::kTraits.keeps_input ? function.Value(kept) : kept), lanes);
-        }
-        if (steps.gate) gradient *= LoadAt(steps.gate, row, i, lanes);
-        gradient = function.Backward(gradient, kept);
-        StoreAt(to.dresidual, row, i, gradient, lanes);
-        dbias += gradient;
-        if (to.dscale) dscale = Fma(gradient, LoadAt(steps.product, row, i, lanes), dscale);
-        StoreAt(to.dsums, row, i, steps.scale ? gradient * LoadFloats(steps.scale + i, lanes) : gradient, lanes);
-      }
-      if (to.dbias) Wide::Of(dbias).AddTo(to.dbias + i, lanes);
-      if (to.dscale) Wide::Of(dscale).AddTo(to.dscale + i, lanes);
+      const Vec kept = all_kept ? all_kept.Get(i, lanes) : Vec{};
+      Vec gradient = dy.Get(i, lanes);
+      if (dgate) dgate.Set(i, gradient * (Function::kTraits.keeps_input ? function.Value(kept) : kept), lanes);
+      if (gate) gradient *= gate.Get(i, lanes);
+      gradient = function.Backward(gradient, kept);
+      dresidual.Set(i, gradient, lanes);
+      dbias[uint64_t(i) / kLanes] += gradient;
+      if (to.dscale) dscale[uint64_t(i) / kLanes] = Fma(gradient, product.Get(i, lanes), dscale[uint64_t(i) / kLanes]);
+      dsums.Set(i, steps.scale ? gradient * LoadFloats(steps.scale + i, lanes) : gradient, lanes);
+    });
+    if ((row + 1) % kSummedRows && row + 1 < rows) continue;
+    ForEachVector(columns, [&](Index i, auto lanes) {
+      if (to.dbias) Wide::Of(dbias[i / kLanes]).AddTo(to.dbias + i, lanes);
+      if (to.dscale) Wide::Of(dscale[i / kLanes]).AddTo(to.dscale + i, lanes);
+      dbias[i / kLanes] = dscale[i / kLanes] = Vec{};
     });
   }
 }
 
-inline void EpilogueGradient(const Epilogue& steps, const EpilogueGradients& to, Index rows, Index columns) {
-  WithActivation(steps.activation, [&]<class Function>(Function function) __attribute__((noinline, flatten)) {
-    const Matrix dy = to.dy, kept = steps.kept, dsums = to.dsums;
-    const auto all = [&](Type type) {
-      return kept && dsums && dy.origin.type == type && kept.origin.type == type && dsums.origin.type == type;
-    };
-    const auto plainly = [&](Matrix kept, Matrix dsums) {
-      GradientOfRows(function, {.kept = kept}, {.dy = dy, .dsums = dsums, .dbias = to.dbias}, rows, columns);
-    };
-    if (kIsCheap<Function> && steps.IsPlain() && !to.dresidual) {
-      if (__is_same(Function, Identity) && !dsums && dy.origin.type == Type::kF32) return plainly({}, {});
-      if (__is_same(Function, Relu) && all(Type::kF32)) return plainly(kept, dsums);
-      if (__is_same(Function, Relu) && all(Type::kBf16)) return plainly(kept, dsums);
-      return plainly(kept, dsums);
-    }
-    GradientOfRows(function, steps, to, rows, columns);
-  });
+inline void EpilogueGradient(const Epilogue& all_steps, const EpilogueGradients& gradients, Index rows, Index width) {
+  for (Index column = 0; column < width; column += kSummedColumns) {
+    const Epilogue steps = all_steps.From(0, column);
+    const EpilogueGradients to = gradients.From(0, column);
+    const Index columns = Min(kSummedColumns, width - column);
+    WithActivation(steps.activation, [&]<class Function>(Function function) __attribute__((noinline, flatten)) {
+      if (kIsCheap<Function> && steps.IsPlain() && !to.dresidual) {
+        return GradientOfRows(function, {.kept = steps.kept}, {.dy = to.dy, .dsums = to.dsums, .dbias = to.dbias}, rows,
+                              columns);
+      }
+      GradientOfRows(function, steps, to, rows, columns);
+    });
+  }
 }
 
 [[gnu::flatten]] inline void Combine(BinaryOp op, Matrix values, float factor, Matrix operand, Index column_stride,
@@ -208,14 +211,20 @@ inline uint32_t SumBytes(Matrix bytes, Index rows, Index columns) {
   return sum - uint8_t(flip) * rows * RoundUp(columns, kBytes);
 }
 
-// The compiler vectorises these two well enough.
+// The compiler vectorises this well enough.
 inline void AddScaledBytes(uint32_t* __restrict sums, Pointer bytes, uint32_t factor, Index count) {
   const uint8_t flip = bytes.type == Type::kS8 ? 0x80 : 0;
   for (Index i = 0; i < count; ++i) sums[i] += factor * ((bytes.as<uint8_t>()[i] ^ flip) - flip);
 }
 
-inline void AddOffsets(uint32_t* __restrict sums, uint32_t offset, const uint32_t* offsets, Index count) {
-  for (Index i = 0; i < count; ++i) sums[i] += offset + offsets[i];
+inline void AddOffsets(Matrix sums, const uint32_t* of_rows, const uint32_t* of_columns, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) {
+    uint32_t* const own = sums.origin.as<uint32_t>() + row * sums.stride;
+    const uint32_t offset = of_rows[row];
+    ForEachVector(columns, [&](Index i, auto lanes) {
+      Store(own + i, Load<Words>(own + i, lanes) + Load<Words>(of_columns + i, lanes) + offset, lanes);
+    });
+  }
 }
 
 }  // namespace

@@ -24,21 +24,6 @@ struct Epilogue {
   // Whether it has only a bias and an activation.
   [[gnu::always_inline]] bool IsPlain() const { return !scale && !residual && !gate && !product; }
 
-  // The first steps, which a kernel can take while its sums are in registers, and what is left after those.
-  [[gnu::always_inline]] Epilogue InRegisters() const {
-    if (residual && residual.origin.type != Type::kF32) return {};
-    return {.scale = scale,
-            .bias = bias,
-            .residual = residual,
-            .activation = activation.OnlyClamps() && !kept ? activation : Activation(),
-            .product = product,
-            .shift = shift};
-  }
-  [[gnu::always_inline]] Epilogue AfterRegisters() const {
-    if (residual && residual.origin.type != Type::kF32) return *this;
-    return {.activation = activation.OnlyClamps() && !kept ? Activation() : activation, .gate = gate, .kept = kept};
-  }
-
   // For a block of every `step`th row.
   [[gnu::always_inline]] Epilogue From(Index row, Index column, Index step = 1) const {
     return {scale ? scale + column : nullptr, bias ? bias + column : nullptr,
@@ -47,6 +32,20 @@ struct Epilogue {
             kept.From(row, column, step),     shift ? shift + column : nullptr};
   }
 };
+
+// The first steps, which a kernel can take while its sums are in registers, and what is left after those.
+struct EpilogueParts {
+  Epilogue in_registers, afterwards;
+};
+
+[[gnu::always_inline]] inline EpilogueParts InParts(const Epilogue& steps) {
+  if (steps.residual && steps.residual.origin.type != Type::kF32) return {{}, steps};
+  EpilogueParts parts{steps, {.gate = steps.gate, .kept = steps.kept}};
+  parts.in_registers.gate = parts.in_registers.kept = {};
+  if (!steps.activation.OnlyClamps() || steps.kept)
+    parts.afterwards.activation = steps.activation, parts.in_registers.activation = {};
+  return parts;
+}
 
 // All but dy may be absent.
 struct EpilogueGradients {

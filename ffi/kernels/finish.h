@@ -6,7 +6,7 @@
 namespace jax_xsmm {
 namespace {
 
-// `steps` come from Epilogue::InRegisters, and `last` counts the lanes of each row's last vector.
+// `steps` are the first of an epilogue's parts, and `last` counts the lanes of each row's last vector.
 template <int kRows, int kVectors, class Lanes>
 [[gnu::always_inline]] inline void Finish(const Epilogue& steps, Vec (&sums)[kRows][kVectors], Index row, Index column,
                                           Lanes last) {

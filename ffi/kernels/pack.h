@@ -42,6 +42,16 @@ struct Reader {
     }
   }
 
+  // The same for kPerWord vectors of outer indices, and a whole word.
+  static void AcrossMany(const Source* from, Index stride, Words (&words)[kPerWord]) {
+    if constexpr (sizeof(Source) * kPerWord == kWordBytes && requires { InterleaveRows(words); }) {
+      for (int i = 0; i < kPerWord; ++i) words[i] = Load<Words>(from + i * stride) ^ kFlip;
+      InterleaveRows(words);
+    } else {
+      for (int i = 0; i < kPerWord; ++i) words[i] = Across(from + i * kLanes, stride, kPerWord, Whole{});
+    }
+  }
+
   // Consecutive words of one outer index.
   static Words Along(const Source* from, Index depth) {
     const bool whole = depth >= kLanes * kPerWord;
@@ -114,18 +124,22 @@ template <class Source, Format kFormat>
       });
     });
   } else if (pack.to_panels) {
-    constexpr Index kLine = kLineBytes / sizeof(Source);
+    constexpr Index kMany = kPerWord * kLanes, kLine = kLineBytes / sizeof(Source);
+    constexpr Index kStep = kMany > kLine ? kMany : kLine;
     for (Index word = 0; word < words; ++word) {
       // Whole lines of whole words need no test.
-      const Index plain = (word + 1) * kPerWord <= pack.depth ? pack.outer / kLine * kLine : 0;
+      const Index plain = (word + 1) * kPerWord <= pack.depth ? pack.outer / kStep * kStep : 0;
       const Source* const row = from + word * kPerWord * pack.depth_stride;
       char* to = in_panel(0, word);
-      for (Index outer = 0; outer < plain; outer += kLine, to += kLine / kPanel * pack.to_stride) {
-        fetch(outer, word + kRowsAhead / kPerWord);
+      for (Index outer = 0; outer < plain; outer += kStep, to += kStep / kPanel * pack.to_stride) {
+        for (Index i = 0; i < kStep; i += kLine) fetch(outer + i, word + kRowsAhead / kPerWord);
 #pragma GCC unroll 4
-        for (Index i = 0; i < kLine; i += kLanes) {
-          Store(to + i / kPanel * pack.to_stride + i % kPanel * kWordBytes,
-                Read::Across(row + outer + i, pack.depth_stride, kPerWord, Whole{}));
+        for (Index first = 0; first < kStep; first += kMany) {
+          Words many[kPerWord];
+          Read::AcrossMany(row + outer + first, pack.depth_stride, many);
+#pragma GCC unroll 4
+          for (Index i = first; i < first + kMany; i += kLanes)
+            Store(to + i / kPanel * pack.to_stride + i % kPanel * kWordBytes, many[(i - first) / kLanes]);
         }
       }
       ForEachVector(pack.outer - plain, [&](Index i, auto lanes) {

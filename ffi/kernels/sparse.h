@@ -65,8 +65,6 @@ inline bool CopyPiece(const Dot& dot, Index column, Index word, Index words, Vec
     for (Index row = 0; row < dot.rows; ++row) {
       float* const c = reinterpret_cast<float*>(dot.c + row * dot.c_row) + column;
       const float* const a = RowOfA(dot, row) + word;
-      Fetch<Cache::kFirst>(RowOfA(dot, row + 1) + word, kMaskWords * kWordBytes);
-      if (last) Fetch<Cache::kFirst>(c, kSparseColumns * kWordBytes);
       if (last && dot.finish) FetchForFinish(*dot.finish, row + 1, column, kSparseColumns);
       Vec tile[1][kSparseVectors], (&sums)[kSparseVectors] = tile[0];
 #pragma GCC unroll 8

@@ -21,6 +21,7 @@
 #include "kernels/softmax.h"
 #include "kernels/sparse.h"
 #include "kernels/threefry.h"
+#include "kernels/transpose.h"
 #include "kernels/winograd.h"
 
 namespace jax_xsmm {
@@ -45,7 +46,7 @@ constexpr VectorKernels kVectorKernels = {
     .activations = Activations::kTraits,
     .cells = kCells,
     .pack = PackWords,
-    .interleave = Interleave,
+    .transpose = TransposeMatrix,
     .multiply_small = MultiplySmall,
     .convert = Convert,
     .epilogue = RunEpilogue,
@@ -57,7 +58,7 @@ constexpr VectorKernels kVectorKernels = {
     .count_bits = CountBits,
     .expand = ExpandPanel,
     .draw_bits = DrawBits,
-    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, SumRows, ScaleColumns, TransposeMatrix,
+    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, SumRows, ScaleColumns,
                 TransformForWinograd},
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},

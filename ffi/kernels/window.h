@@ -80,9 +80,8 @@ struct WindowKernels {
   // sums[i] += the sum over j < terms of x[i + j] * weights[j], for i < count.
   void (*correlate)(const float* x, const float* weights, Index terms, float* sums, Index count);
   void (*sum_rows)(Matrix from, float* sums, Index rows, Index columns);
-  // These two are for float32. Each column has a factor; the other turns [rows, columns] into [columns, rows].
+  // For float32, with a factor for each column.
   void (*scale)(Matrix from, const float* factors, Matrix to, Index rows, Index columns);
-  void (*transpose)(Matrix from, Matrix to, Index rows, Index columns);
   void (*winograd)(Winograd, const Square& from, const Square& to, Index channels);
 };
 

@@ -19,6 +19,7 @@ void HandleRowNormBackward(Call& call);
 void HandleAttentionForward(Call& call);
 void HandleAttentionBackward(Call& call);
 void HandleRecurrentForward(Call& call);
+void HandleRecurrentTangent(Call& call);
 void HandleRecurrentBackward(Call& call);
 void HandleLinearScanForward(Call& call);
 void HandleLinearScanBackward(Call& call);

@@ -5,9 +5,9 @@
 namespace jax_xsmm {
 namespace {
 
-// The buffers and attributes that the two passes have in common.
+// The buffers and attributes that the passes have in common.
 struct RecurrentCall {
-  RecurrentCall(Call& call, bool forward)
+  RecurrentCall(Call& call, bool forward, bool writes_record)
       : call(call),
         cell(call.backend().cells[call.Code("cell", call.backend().cells.size)]),
         activation(ActivationOf(call)),
@@ -39,8 +39,8 @@ struct RecurrentCall {
     Call::Require(has_kernel || Index(inputs) == width, "kernel", "is missing");
     // Saved programs may type the record as opaque words.
     const Size slots(cell.slots * hidden);
-    record = forward ? call.Result("record", {Type::kF32, Type::kU32}, {steps, rows, slots}, kOptional)
-                     : call.Operand("record", {Type::kF32, Type::kU32}, {steps, rows, slots});
+    record = writes_record ? call.Result("record", {Type::kF32, Type::kU32}, {steps, rows, slots}, kOptional)
+                           : call.Operand("record", {Type::kF32, Type::kU32}, {steps, rows, slots});
   }
 
   KernelOperand Projection(bool forward) {
@@ -109,12 +109,10 @@ struct RecurrentCall {
   Array record;
 };
 
-}  // namespace
-
-void HandleRecurrentForward(Call& call) {
-  RecurrentCall pass(call, true);
+void StepForward(Call& call, bool of_tangents) {
+  RecurrentCall pass(call, true, !of_tangents);
   const bool has_c = pass.cell.has_c;
-  const float forget_bias = call.Float("forget_bias");
+  const float forget_bias = of_tangents ? 0 : call.Float("forget_bias");
   const Array bias = call.Operand("bias", kFloat32, {pass.width}, kOptional);
   const Array recurrent_bias =
       pass.cell.has_recurrent_bias ? call.Operand("recurrent_bias", kFloat32, {pass.width}, kOptional) : Array();
@@ -124,12 +122,17 @@ void HandleRecurrentForward(Call& call) {
   call.ForEachGroup(pass.Work(), [&](Index group, const Backend& backend, Team& team) {
     RecurrentForward(backend, team, pass.Layer(group),
                      {bias[group].as<float>(), recurrent_bias[group].as<float>(), initial_c[group].as<float>(),
-                      forget_bias, c[group], final_c[group].as<float>(), pass.final_h[group].as<float>()});
+                      forget_bias, c[group], final_c[group].as<float>(), pass.final_h[group].as<float>(), of_tangents});
   });
 }
 
+}  // namespace
+
+void HandleRecurrentForward(Call& call) { StepForward(call, false); }
+void HandleRecurrentTangent(Call& call) { StepForward(call, true); }
+
 void HandleRecurrentBackward(Call& call) {
-  RecurrentCall pass(call, false);
+  RecurrentCall pass(call, false, false);
   const Array dh = call.Operand("dh", kFloats, {pass.major, pass.minor, pass.h_size}, kOptional);
   const Array dc = call.Operand("dc", kFloats, {pass.major, pass.minor, pass.hidden}, kOptional);
   const Array dfinal_h = pass.State("dfinal_h", pass.h_size), dfinal_c = pass.State("dfinal_c", pass.hidden);

@@ -130,6 +130,7 @@ std::vector<std::pair<const char*, void*>> Targets() {
           {"attention_forward", AddressOf<HandleAttentionForward>()},
           {"attention_backward", AddressOf<HandleAttentionBackward>()},
           {"recurrent_forward", AddressOf<HandleRecurrentForward>()},
+          {"recurrent_tangent", AddressOf<HandleRecurrentTangent>()},
           {"recurrent_backward", AddressOf<HandleRecurrentBackward>()},
           {"linear_scan_forward", AddressOf<HandleLinearScanForward>()},
           {"linear_scan_backward", AddressOf<HandleLinearScanBackward>()},

@@ -89,3 +89,9 @@ def test_an_open_size_counts_as_large():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), np.float32)
     exported = jax.export.export(jax.jit(jx.dense), disabled_checks=jx.export_checks())(x, normal(0, 2, 2))
     assert "jax_xsmm_dense_forward" in exported.mlir_module()
+
+
+def test_a_kernel_of_one_number_is_left_to_xla_but_not_in_a_recurrent_layer():
+    x, kernel = normal(0, 64, 1000, 1), normal(1, 1, 1)
+    assert not targets(jax.jit(jax.grad(lambda kernel: jx.dense(x, kernel).var())).lower(kernel).compile())
+    assert_close(run_native(jx.rnn, x, kernel, kernel / 4), jx.reference.rnn(x, kernel, kernel / 4), TOLERANCE)

@@ -60,6 +60,11 @@ void TestBlocking(const Scope&) {
       }
     }
   }
+  // Many threads share the packing of b and keep whole tiles. Two that need not, pack their own.
+  const ProductShape small{256, 512, 512, 1, RightSide::kPacked, false, 4, 0, /*may_share_right=*/true};
+  const Plan crowded = CheckedPlan(small, {6, 64}, 64, 1 << 20);
+  Expect(crowded.shares_right && crowded.task_columns % 64 == 0, "64 threads get narrow tiles");
+  Expect(!CheckedPlan(small, {6, 64}, 2, 1 << 20).shares_right, "two threads wait for each other's packing");
   for (Index threads = 1; threads <= 128; ++threads) {
     for (const Index weights : {0, 9, 1 << 12, 20000, 1 << 16, 1 << 24}) {
       const Index parts = PartsWithSums(threads, weights);

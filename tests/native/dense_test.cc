@@ -15,15 +15,6 @@ constexpr double kRoundedTolerance = 1e-2;  // A computed value that is near a t
 
 enum class Layout { kPlain, kTransposed, kPacked, kCompressed };
 
-// Each [rows, columns] matrix of a stack as [columns, rows].
-Values Transposed(const Values& stack, Index rows, Index columns) {
-  Values result(stack.size());
-  for (Index i = 0, size = rows * columns; i < Index(stack.size()); ++i) {
-    result[i / size * size + i % columns * rows + i % size / columns] = stack[i];
-  }
-  return result;
-}
-
 Operand TransposedKernel(Memory& memory, const Array& kernels, Index inputs, Index outputs) {
   return Operand::ByRows({memory.Input(Array{kernels.type, Transposed(kernels.values, inputs, outputs)}), inputs});
 }

@@ -44,6 +44,39 @@ void CheckThinProduct(const Scope& scope, Random& random) {
   });
 }
 
+// About a whole number of vectors of rows, by a large right operand that runs along the depth.
+void CheckFewRows(const Scope& scope, Random& random) {
+  const Index rows = random.Pick({12, 16, 16, 29, 32}), least = 8 * RoundUp(rows, kPanel);
+  const Index depth = least + random.Below(4), columns = least + random.Pick({0, 1, 3, 33, 65});
+  const Index stride = columns + random.Below(2);
+  const Type compute = random.FloatType();
+  const Start start = random.Pick({Start::kZero, Start::kResume, Start::kAdd});
+  const Array a = random.Floats(rows * depth, compute), b = random.Floats(columns * depth, compute, 0.1);
+  const Array bias = random.Floats(columns);
+  const Array before = random.Floats(rows * stride, start == Start::kZero ? random.FloatType() : Type::kF32);
+  const Values sums = MatrixProduct(a.values, b.values, rows, depth, columns, Transpose::kRight);
+  Values expected = before.values;
+  for (Index i = 0; i < rows * columns; ++i) {
+    double& own = expected[i / columns * stride + i % columns];
+    own = std::tanh(sums[i] + (start == Start::kZero ? 0 : own) + bias[i % columns]);
+  }
+  ForEachRun(scope, [&](const Backend& backend, Team& team, Memory& memory) {
+    const Pointer out = memory.Writable(before);
+    const Epilogue steps{.bias = memory.Input(bias).as<float>(), .activation = kTanh};
+    Multiply(backend, team,
+             {.rows = rows,
+              .columns = columns,
+              .depth = depth,
+              .compute = compute,
+              .a = Operand::ByRows({memory.Input(a), depth}),
+              .b = Operand::ByRows({memory.Input(b), depth}),
+              .out = {out, stride},
+              .start = start,
+              .steps = &steps});
+    ExpectClose("out", out, expected, kTolerance);
+  });
+}
+
 // Every vector width must pack bytes, for the day that it gets an instruction that multiplies them.
 void CheckPackedBytes(const Scope& scope, Random& random) {
   const auto sizes = random.Sizes<2>(1e4);
@@ -107,6 +140,7 @@ void TestGemm(const Scope& scope) {
   ForEachCase(scope, [&](Random& random) {
     CheckThinProduct(scope, random);
     CheckPackedBytes(scope, random);
+    if (scope.work >= 1e6 && random.OneIn(3)) CheckFewRows(scope, random);
   });
   CheckPrefetch(scope);
 }

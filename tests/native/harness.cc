@@ -122,6 +122,14 @@ ValueAndSlope Activated(Activation activation, double z) {
   }
 }
 
+Values Transposed(const Values& stack, Index rows, Index columns) {
+  Values result(stack.size());
+  for (Index i = 0, size = rows * columns; i < Index(stack.size()); ++i) {
+    result[i / size * size + i % columns * rows + i % size / columns] = stack[i];
+  }
+  return result;
+}
+
 Values MatrixProduct(const Values& left, const Values& right, Index rows, Index depth, Index columns,
                      Transpose transpose) {
   Values product(rows * columns);

@@ -88,6 +88,9 @@ struct ValueAndSlope {
 };
 ValueAndSlope Activated(Activation activation, double z);
 
+// Each [rows, columns] matrix of a stack as [columns, rows].
+Values Transposed(const Values& stack, Index rows, Index columns);
+
 // [rows, depth] times [depth, columns], either of which may be stored as its transpose.
 enum class Transpose { kNeither, kLeft, kRight };
 Values MatrixProduct(const Values& left, const Values& right, Index rows, Index depth, Index columns,

@@ -192,15 +192,6 @@ void CheckConv(const Scope& scope, Random& random, const Conv& layer, bool one_t
   });
 }
 
-// [batch, rows, columns] as [batch, columns, rows].
-Values Transposed(const Values& images, Index rows, Index columns) {
-  Values turned(images.size());
-  for (size_t i = 0; i < images.size(); ++i) {
-    turned[i - i % (rows * columns) + i % columns * rows + i / columns % rows] = images[i];
-  }
-  return turned;
-}
-
 void CheckChain(const Scope& scope, Random& random) {
   const bool x_in_planes = random.OneIn(3), y_in_planes = random.OneIn(3),
              is_large = scope.work >= 1e6 && random.OneIn(4);

@@ -27,6 +27,8 @@ from support.every_target import (
     scans_step,
     shared_input_step,
     shift_step,
+    tangent_inputs,
+    tangent_step,
     training_step,
     window_inputs,
     window_step,
@@ -101,6 +103,7 @@ def well_formed_calls():
         jax.jit(attention_step(jx)).lower(*attention_inputs())
         jax.jit(scans_step(jx)).lower(*scans_inputs())
         jax.jit(blocks_step(jx)).lower(*blocks_inputs())
+        jax.jit(tangent_step(jx)).lower(*tangent_inputs())
         jax.jit(random_step(jx)).lower(*random_inputs())
     return calls
 
@@ -125,6 +128,8 @@ def wrong_size(call, rng):
         call.results[0].shape[rng.randint(-4, -1)] += 1
     elif call.target.startswith("attention"):  # XLA drops a call whose results are empty, and masks broadcast.
         shape[axis] += 20
+    elif len(call.results) == 1 and shape is call.results[0].shape:  # Emptied, it would be dropped likewise.
+        shape[axis] += 1
     else:
         shape[axis] = rng.choice([0, shape[axis] + 1])
 
@@ -225,7 +230,7 @@ def resize_everywhere(call, rng):
 
 
 @every_target
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_unusual_calls_run_or_get_an_error(target):
     """The handlers accept more than the Python side ever asks for."""
     rng, refusals = random.Random(target), []

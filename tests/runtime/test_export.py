@@ -26,6 +26,8 @@ from support.every_target import (
     scans_step,
     shared_input_step,
     shift_step,
+    tangent_inputs,
+    tangent_step,
     training_step,
     window_inputs,
     window_step,
@@ -53,6 +55,7 @@ LATER_STEPS = {
     "attention_v1": (attention_step, attention_inputs),
     "blocks_v1": (blocks_step, blocks_inputs),
     "scans_v1": (scans_step, scans_inputs),
+    "tangents_v1": (tangent_step, tangent_inputs),
 }
 TOLERANCE = 2e-5
 

@@ -96,6 +96,23 @@ def row_norm_inputs():
     return waves((6, 4, 4), (4,), (4,), (4, 20), (3, 5), (5, 4), (4, 12), (6, 4))
 
 
+def tangent_step(ops):
+    """The value and the tangent of a model with every recurrent cell."""
+
+    def model(peepholes, projection, attention, x, lstm, gru, c, h):
+        (_, y), _ = ops.lstm(x, lstm, lstm, peepholes=peepholes, projection=projection, return_cells=True)
+        y, final = ops.lstm(y, lstm[:, :16], lstm[:, 4:], initial_state=(c, h), lengths=LENGTHS, reverse=True)
+        y, _ = ops.gru(y, gru, gru, attention=attention, mask=~RESETS[::-1], resets=RESETS)
+        y, _ = ops.gru(y, gru, gru, reset_after=False)
+        return ops.rnn(y, gru[:, :4], gru[:, 8:]), final
+
+    return lambda *arrays: jax.jvp(lambda *moving: model(*arrays[:3], *moving), arrays[3:], arrays[3:])
+
+
+def tangent_inputs():
+    return waves((3, 5), (5, 4), (6, 4), (6, 4, 4), (4, 20), (4, 12), (6, 4), (6, 4))
+
+
 def epilogue_step(ops):
     """The loss and gradients of a convolution and a dense layer with every step of an epilogue."""
 

@@ -18,18 +18,27 @@ struct Gru {
     u.Set(u.step.next_h, u.step.h_output, Fma(Attended(u, z), h, (1 - Attended(u, z)) * n));
   }
 
+  static void Tangent(const auto& u) {
+    const Vec r = u.Recorded(0), z = u.Recorded(1), n = u.Recorded(2), h = u.Recorded(3);
+    Vec recurrent = u.B(2);
+    if constexpr (kResetAfter) recurrent = Fma(SigmoidBackward(u.A(0) + u.B(0), r), u.Recorded(4), r * recurrent);
+    const Vec dz = Attended(u, SigmoidBackward(u.A(1) + u.B(1), z)), dn = TanhBackward(u.A(2) + recurrent, n);
+    const Vec mixed = Fma(Attended(u, z), u.Get(u.step.h), (1 - Attended(u, z)) * dn);
+    u.Set(u.step.next_h, u.step.h_output, Fma(dz, h - n, mixed));
+  }
+
   template <class Units>
   static void Gradient(const Units& u) {
     const Vec r = u.Recorded(0), z = u.Recorded(1), n = u.Recorded(2), h = u.Recorded(3);
     const Vec dh = u.Incoming(u.step.dh, u.step.dh_output);
     const Vec dz = SigmoidBackward(Attended(u, dh * (h - n)), z), dn = TanhBackward(dh * (1 - Attended(u, z)), n);
     u.Set(u.step.dh, dh * Attended(u, z));
-    u.Set(u.step.da + u.step.hidden, dz, dn);
-    if (kAttends) u.Set(u.step.da + 3 * u.step.hidden, dh * (n - h) * z);
+    u.SetA(1, dz, dn);
+    if (kAttends) u.Set(u.step.attention_terms, dh * (n - h) * z);
     if constexpr (kResetAfter) {
       const Vec dr = SigmoidBackward(dn * u.Recorded(4), r);
-      u.Set(u.step.da, dr);
-      u.Set(u.step.db, dr, dz, dn * r);
+      u.SetA(0, dr);
+      u.SetB(0, dr, dz, dn * r);
     }
   }
 };
@@ -41,10 +50,15 @@ struct ResetGate {
     u.Set(u.step.next_h, {}, Sigmoid(u.A(0) + u.BiasedB(0)) * u.Get(u.step.h));
   }
 
+  static void Tangent(const auto& u) {
+    const Vec r = u.Recorded(0);
+    u.Set(u.step.next_h, {}, Fma(SigmoidBackward(u.A(0) + u.B(0), r), u.Recorded(3), r * u.Get(u.step.h)));
+  }
+
   template <class Units>
   static void Gradient(const Units& u) {
     const Vec r = u.Recorded(0), h = u.Recorded(3), d_gated_h = u.Get(u.step.d_gated_h);
-    u.Set(u.step.da, SigmoidBackward(d_gated_h * h, r));
+    u.SetA(0, SigmoidBackward(d_gated_h * h, r));
     u.Set(u.step.dh, Fma(d_gated_h, r, u.Get(u.step.dh)));
     u.Set(u.step.gated_h, r * h);
   }

@@ -27,6 +27,17 @@ struct Lstm {
     u.Set(u.step.next_h, u.step.h_output, u.Get(u.step.next_h) * Tanh(u.Get(u.step.c)));
   }
 
+  static void Tangent(const auto& u) {
+    const Vec i = u.Recorded(0), f = u.Recorded(1), g = u.Recorded(2), o = u.Recorded(3), old_c = u.Recorded(4);
+    const Vec dold_c = u.Get(u.step.c), tanh_c = Tanh(Fma(f, old_c, i * g));
+    const Vec di = SigmoidBackward(Peep(u, 0, dold_c, u.A(0) + u.B(0)), i);
+    const Vec df = SigmoidBackward(Peep(u, 1, dold_c, u.A(1) + u.B(1)), f);
+    const Vec dc = Fma(df, old_c, f * dold_c) + Fma(di, g, i * TanhBackward(u.A(2) + u.B(2), g));
+    const Vec d_o = SigmoidBackward(Peep(u, 2, dc, u.A(3) + u.B(3)), o);
+    u.Set(u.step.c, u.step.c_output, dc);
+    u.Set(u.step.next_h, u.step.h_output, Fma(d_o, tanh_c, o * TanhBackward(dc, tanh_c)));
+  }
+
   template <class Units>
   static void Gradient(const Units& u) {
     const Vec i = u.Recorded(0), f = u.Recorded(1), g = u.Recorded(2), o = u.Recorded(3), old_c = u.Recorded(4);
@@ -34,9 +45,9 @@ struct Lstm {
     const Vec dh = u.Incoming(u.step.dh, u.step.dh_output), d_o = SigmoidBackward(dh * tanh_c, o);
     const Vec dc = Peep(u, 2, d_o, u.Incoming(u.step.dc, u.step.dc_output) + TanhBackward(dh * o, tanh_c));
     const Vec di = SigmoidBackward(dc * g, i), df = SigmoidBackward(dc * old_c, f);
-    u.Set(u.step.da, di, df, TanhBackward(dc * i, g), d_o);
+    u.SetA(0, di, df, TanhBackward(dc * i, g), d_o);
     u.Set(u.step.dc, Peep(u, 0, di, Peep(u, 1, df, dc * f)));
-    if (kPeepholes) u.Set(u.step.da + 4 * u.step.hidden, di * old_c, df * old_c, d_o * c);
+    if (kPeepholes) u.Add(u.step.da_sums, 4, di * old_c, df * old_c, d_o * c);
     if (u.step.gated_h) u.Set(u.step.gated_h, o * tanh_c);
   }
 

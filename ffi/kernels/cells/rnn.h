@@ -16,10 +16,16 @@ struct Rnn {
     });
   }
 
+  static void Tangent(const auto& u) {
+    WithActivation(u.step.activation, [&](auto function) {
+      u.Set(u.step.next_h, u.step.h_output, function.Backward(u.A(0) + u.B(0), u.Recorded(0)));
+    });
+  }
+
   template <class Units>
   static void Gradient(const Units& u) {
     WithActivation(u.step.activation, [&](auto function) {
-      u.Set(u.step.da, function.Backward(u.Incoming(u.step.dh, u.step.dh_output), u.Recorded(0)));
+      u.SetA(0, function.Backward(u.Incoming(u.step.dh, u.step.dh_output), u.Recorded(0)));
     });
   }
 };

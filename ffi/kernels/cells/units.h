@@ -1,4 +1,4 @@
-// What the cells are written with. Each is its equations and their derivative, for one vector of hidden units.
+// What the cells are written with. Each is its equations and their derivatives, for one vector of hidden units.
 #pragma once
 
 #include "kernels/activation.h"
@@ -17,6 +17,7 @@ struct StepUnits {
   Vec A(int gate) const { return Get(step.a, gate * step.a_gate_stride) + Get(step.bias, gate * step.hidden); }
   Vec B(int gate) const { return Get(step.b, gate * step.b_gate_stride); }
   Vec BiasedB(int gate) const { return B(gate) + Get(step.recurrent_bias, gate * step.hidden); }
+  Vec Recorded(int slot) const { return Get(step.record, slot * step.hidden); }
 
   void Set(float* state, Pointer output, Vec value) const {
     Store(state + unit, value, lanes);
@@ -44,11 +45,20 @@ struct GradientUnits {
     return output ? Get(state) + LoadFloats(output, unit, lanes) : Get(state);
   }
 
-  // Writes consecutive gates.
-  template <class... Values>
-  void Set(float* row, Values... values) const {
-    Index gate = 0;
-    (Store(row + gate++ * step.hidden + unit, values, lanes), ...);
+  void Set(float* row, Vec value) const { Store(row + unit, value, lanes); }
+
+  // These three take consecutive gates, from the one given.
+  void Add(float* sums, Index gate, auto... values) const {
+    float* own = sums + gate * step.hidden;
+    ((Set(own, Get(own) + values), own += step.hidden), ...);
+  }
+  void SetA(Index gate, auto... values) const { SetGates(step.da, step.da_sums, gate, values...); }
+  void SetB(Index gate, auto... values) const { SetGates(step.db, step.db_sums, gate, values...); }
+
+ private:
+  void SetGates(Pointer row, float* sums, Index gate, auto... values) const {
+    Add(sums, gate, values...);
+    (StoreFloats(row, gate++ * step.hidden + unit, values, lanes), ...);
   }
 };
 
@@ -68,6 +78,13 @@ template <class Equations>
 }
 
 template <class Equations>
+[[gnu::flatten]] void TangentOf(const CellStep& arguments) {
+  const CellStep step = arguments;
+  ForEachVector(step.units,
+                [&](Index unit, auto lanes) { Equations::Tangent(StepUnits<decltype(lanes)>{step, unit, lanes}); });
+}
+
+template <class Equations>
 [[gnu::flatten]] void GradientOf(const CellGradient& arguments) {
   const CellGradient step = arguments;
   ForEachVector(step.units, [&](Index unit, auto lanes) {
@@ -77,7 +94,7 @@ template <class Equations>
 
 template <class Equations>
 constexpr Phase PhaseOf(Index first_gate, Index gates, Start start) {
-  return {first_gate, gates, StepOf<Equations>, GradientOf<Equations>, start};
+  return {first_gate, gates, StepOf<Equations>, TangentOf<Equations>, GradientOf<Equations>, start};
 }
 
 }  // namespace

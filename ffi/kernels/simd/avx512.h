@@ -83,6 +83,26 @@ inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {
   return SixteenBytes(_mm_shuffle_epi8(__m128i(bytes), __m128i(indices)));
 }
 
+// From 64 bytes of each of four rows to 64 words, each of which holds one column.
+inline void InterleaveRows(Words (&rows)[4]) {
+  // Unpacking stays within each quarter of a vector, so the words are first dealt out to the quarters.
+  const __m512i order = __m512i(Words{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
+  __m512i dealt[4];
+  for (int i = 0; i < 4; ++i) dealt[i] = _mm512_permutexvar_epi32(order, __m512i(rows[i]));
+  const __m512i low[] = {_mm512_unpacklo_epi8(dealt[0], dealt[1]), _mm512_unpacklo_epi8(dealt[2], dealt[3])};
+  const __m512i high[] = {_mm512_unpackhi_epi8(dealt[0], dealt[1]), _mm512_unpackhi_epi8(dealt[2], dealt[3])};
+  rows[0] = Words(_mm512_unpacklo_epi16(low[0], low[1])), rows[1] = Words(_mm512_unpackhi_epi16(low[0], low[1]));
+  rows[2] = Words(_mm512_unpacklo_epi16(high[0], high[1])), rows[3] = Words(_mm512_unpackhi_epi16(high[0], high[1]));
+}
+
+// Likewise from 32 halves of each of two rows.
+inline void InterleaveRows(Words (&rows)[2]) {
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+  const __m512i even = _mm512_permutexvar_epi64(order, __m512i(rows[0])),
+                odd = _mm512_permutexvar_epi64(order, __m512i(rows[1]));
+  rows[0] = Words(_mm512_unpacklo_epi16(even, odd)), rows[1] = Words(_mm512_unpackhi_epi16(even, odd));
+}
+
 inline void Transpose(Words (&rows)[kLanes]) {
   __m512i a[16], b[16];
   for (int i = 0; i < 16; i += 2) {

@@ -63,10 +63,8 @@ void MultiplyIntegers(const Backend& backend, Team& team, Gemm gemm, ZeroPoints 
   });
   const auto then = gemm.epilogue;
   const auto epilogue = [&](SumBlock& block) {
-    for (Index row = 0; row < block.rows && (row_factor || a_points.values); ++row) {
-      backend.add_offsets(block.sums.Row(row).as<uint32_t>(), row_terms[block.row + row], &column_terms[block.column],
-                          block.columns);
-    }
+    if (row_factor || a_points.values)
+      backend.add_offsets(block.sums, &row_terms[block.row], &column_terms[block.column], block.rows, block.columns);
     then(block);
   };
   gemm.epilogue = epilogue;

@@ -11,14 +11,8 @@
 namespace jax_xsmm {
 namespace {
 
-struct RowRange {
-  Index first = 0, end = 0;
-
-  Index size() const { return end - first; }
-};
-
 // The rows that some of a layer's outputs read.
-RowRange RowsRead(const Conv& layer, RowRange outputs) {
+Range RowsRead(const Conv& layer, Range outputs) {
   const Axis& axis = layer.geometry.axes[1];
   const Index first = std::clamp<Index>(outputs.first * axis.stride - axis.padding, 0, axis.input);
   const Index last = (outputs.end - 1) * axis.stride + (axis.window - 1) * axis.dilation - axis.padding;
@@ -36,12 +30,12 @@ class Run {
   }
 
   // Rows of y, counted through all the images.
-  void Strip(Team& team, RowRange strip) const {
+  void Strip(Team& team, Range strip) const {
     const Scratch buffer(offsets_.back());
-    std::vector<RowRange> held(last_ + 1), needed(last_ + 1);
+    std::vector<Range> held(last_ + 1), needed(last_ + 1);
     for (Index row = strip.first; row < strip.end; row += needed[last_].size()) {
       const Index image = row / Height(last_), top = row % Height(last_);
-      if (top == 0) std::ranges::fill(held, RowRange{});
+      if (top == 0) std::ranges::fill(held, Range{});
       needed[last_] = {top, top + EvenPiece(std::min(strip.end - row, Height(last_) - top), band_rows_)};
       for (Index stage = last_; stage > 0; --stage) needed[stage - 1] = RowsRead(layers_[stage - 1], needed[stage]);
       Pointer inputs;
@@ -50,18 +44,18 @@ class Run {
         const Pointer band =
             IsBuffered(stage) ? buffer.pointer() + offsets_[stage] : (stage ? y_ : layers_[0].x) + first * size;
         const Index kept = IsBuffered(stage) ? Slide(band, size, held[stage], needed[stage]) : 0;
-        const RowRange fresh{needed[stage].first + kept, needed[stage].end};
+        const Range fresh{needed[stage].first + kept, needed[stage].end};
         if (stage > 0 && fresh.size())
           Convolve(team, stage - 1, image, inputs, needed[stage - 1], fresh, band + kept * size);
         if (stage == 0 && chain_.x_in_planes) {
-          backend_.windows.transpose(Planes(layers_[0].x, 0, image, fresh), {band + kept * size, Channels(0)},
-                                     Channels(0), fresh.size() * Width(0));
+          backend_.transpose(Planes(layers_[0].x, 0, image, fresh), {band + kept * size, Channels(0)}, Channels(0),
+                             fresh.size() * Width(0));
         }
         inputs = band, held[stage] = needed[stage];
       }
       if (!chain_.y_in_planes) continue;
-      backend_.windows.transpose({inputs, Channels(last_)}, Planes(y_, last_, image, needed[last_]),
-                                 needed[last_].size() * Width(last_), Channels(last_));
+      backend_.transpose({inputs, Channels(last_)}, Planes(y_, last_, image, needed[last_]),
+                         needed[last_].size() * Width(last_), Channels(last_));
     }
   }
 
@@ -78,7 +72,7 @@ class Run {
   Index RowSize(Index stage) const { return Width(stage) * Channels(stage); }
   bool IsBuffered(Index stage) const { return stage == 0 ? chain_.x_in_planes : stage < last_ || chain_.y_in_planes; }
 
-  Matrix Planes(Pointer images, Index stage, Index image, RowRange rows) const {
+  Matrix Planes(Pointer images, Index stage, Index image, Range rows) const {
     return {images + image * Height(stage) * RowSize(stage) + rows.first * Width(stage), Height(stage) * Width(stage)};
   }
 
@@ -95,7 +89,7 @@ class Run {
   }
 
   // Moves the rows that are needed again to the front of a band, and counts them.
-  static Index Slide(Pointer band, Index size, RowRange held, RowRange needed) {
+  static Index Slide(Pointer band, Index size, Range held, Range needed) {
     const Index kept = std::min(held.end, needed.end) - needed.first;
     if (kept <= 0 || needed.first < held.first) return 0;
     std::memmove(band.data, (band + (needed.first - held.first) * size).data, kept * size * kWordBytes);
@@ -103,9 +97,9 @@ class Run {
   }
 
   // Some rows of a layer's outputs, as a layer of their own.
-  void Convolve(Team& team, Index index, Index image, Pointer band, RowRange held, RowRange rows, Pointer to) const {
+  void Convolve(Team& team, Index index, Index image, Pointer band, Range held, Range rows, Pointer to) const {
     Conv part = layers_[index];
-    const RowRange read = RowsRead(part, rows);
+    const Range read = RowsRead(part, rows);
     Axis& axis = part.geometry.axes[1];
     part.epilogue = part.epilogue.From((image * axis.output + rows.first) * Width(index + 1), 0);
     part.x = band + (read.first - held.first) * RowSize(index), part.geometry.batch = 1;
@@ -157,9 +151,8 @@ void TransposeImages(const Backend& backend, Team& team, Pointer from, Pointer t
   team.For(batch * down * across, [&](Index task) {
     const Index image = task / across / down * rows * columns, row = task / across % down * height,
                 column = task % across * width;
-    backend.windows.transpose(Matrix{from + image, columns}.From(row, column),
-                              Matrix{to + image, rows}.From(column, row), std::min(height, rows - row),
-                              std::min(width, columns - column));
+    backend.transpose(Matrix{from + image, columns}.From(row, column), Matrix{to + image, rows}.From(column, row),
+                      std::min(height, rows - row), std::min(width, columns - column));
   });
 }
 

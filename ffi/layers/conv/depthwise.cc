@@ -73,8 +73,9 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
   std::fill_n(zeros.as(), channels, 0);
   const Slide slide(sweep.geometry, channels, sweep.x, output.y, team.size());
   const Index longest = std::min(slide.longest(), kLongestLine);
-  const Epilogue early = is_long ? Epilogue{} : output.epilogue.InRegisters();
-  const ConvOutput late{output.y, channels, is_long ? output.epilogue : output.epilogue.AfterRegisters()};
+  const EpilogueParts parts = is_long ? EpilogueParts{{}, output.epilogue} : InParts(output.epilogue);
+  const Epilogue& early = parts.in_registers;
+  const ConvOutput late{output.y, channels, parts.afterwards};
   team.For(slide.pieces(), [&](Index piece) {
     const Runs runs(sweep, rounded.pointer() ? rounded.as() : sweep.kernel.as<float>(), zeros, longest);
     const Scratch buffer((output.y.type != Type::kF32) * longest * channels), part(is_long * longest * channels);

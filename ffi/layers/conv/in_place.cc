@@ -40,8 +40,8 @@ class Forward {
         sweep_(sweep),
         phase_(phase),
         output_(output),
-        early_(output.epilogue.InRegisters()),
-        late_{output.y, output.channels, output.epilogue.AfterRegisters()},
+        early_(InParts(output.epilogue).in_registers),
+        late_{output.y, output.channels, InParts(output.epilogue).afterwards},
         x_(sweep.geometry, &Axis::input, sweep.groups * sweep.inputs),
         tile_(TileOf(backend, sweep.compute)),
         depth_(phase.taps() * sweep.inputs),
@@ -181,14 +181,6 @@ class Forward {
   const TileSize tile_;
   const Index depth_;
   const PhaseWeights weights_;
-};
-
-struct Range {
-  Index first, end;
-
-  Index size() const { return end - first; }
-  bool operator==(const Range&) const = default;
-  Range Within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
 };
 
 // The outputs for which a tap is in range.

@@ -146,8 +146,7 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
   kByPhases.kernel_gradient(backend, team, strided, sweep.x, turned.pointer());
   for (Index place = 0; place < sweep.geometry.places(); ++place) {
     Matrix from{turned.pointer() + InOutputOrder(sweep.geometry, place) * size, inputs};
-    if (outputs > 1)
-      backend.windows.transpose(from, {own.pointer(), outputs}, outputs, inputs), from.origin = own.pointer();
+    if (outputs > 1) backend.transpose(from, {own.pointer(), outputs}, outputs, inputs), from.origin = own.pointer();
     backend.convert(from, {dkernel + place * size}, 1, size);
   }
 }

@@ -75,7 +75,7 @@ class Backward {
     const Index inputs = dense_.inputs, outputs = dense_.outputs;
     const Index first = std::min(dense_.rows, part * part_rows_), end = std::min(dense_.rows, first + part_rows_);
     const bool makes_dz = dense_.epilogue.ChangesGradient() && (gradients_.dx || dkernel_);
-    const Index dz_stride = outputs < kShortRow ? outputs : PaddedStride(outputs);
+    const Index dz_stride = outputs < kShortRow ? outputs : PaddedStride(outputs, dense_.compute);
     const Scratch dz_buffer(makes_dz * chunk_rows_ * dz_stride, dense_.compute);
     Index row = first;
     do {  // Even with no rows, which leaves zeros in dkernel.

@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "gemm/blocking.h"
-#include "gemm/epilogue.h"
 #include "gemm/gemm.h"
 #include "gemm/gradient_sums.h"
 #include "gemm/weights.h"
@@ -10,6 +9,9 @@
 
 namespace jax_xsmm {
 namespace {
+
+// Terms of a bias's gradient that the cells add up in float32. docs/precision.md bounds the error by it.
+constexpr Index kTermsInSum = 48;
 
 class Backward {
  public:
@@ -22,11 +24,11 @@ class Backward {
         batch_(backend, layer, team.size(), (layer.HasKernel() * layer.inputs + layer.h_size()) * width_),
         kernel_(backend, team, layer.kernel.Transposed(),
                 {width_, gradients.dx && layer.HasKernel() ? layer.inputs : 0},
-                Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps)),
+                layer.IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))),
         recurrent_kernels_{TransposedWeights(team, 0), TransposedWeights(team, 1), TransposedWeights(team, 2),
                            TransposedWeights(team, 3)},
         projection_(backend, team, layer.projection.Transposed(), {layer.projected, layer.projected ? layer.hidden : 0},
-                    batch_.format()),
+                    layer.IfPacked(batch_.format())),
         dkernel_(gradients.dkernel, layer.inputs, width_, batch_.parts()),
         drecurrent_kernel_(gradients.drecurrent_kernel, layer.h_size(), width_, batch_.parts()),
         dprojection_(gradients.dprojection, layer.hidden, layer.projected, batch_.parts()),
@@ -54,14 +56,16 @@ class Backward {
   };
 
   struct Buffers {
-    Matrix dh, dc, d_gated_h, d_dropped;                    // One row for each sequence.
-    Matrix da, db, gated_h, gathered, dprojected, dropped;  // One row for each place in a chunk.
+    Matrix dh, dc, d_gated_h, d_dropped;                                     // One row for each sequence.
+    Matrix da, db, gated_h, gathered, dprojected, dropped, attention_terms;  // One row for each place in a chunk.
+    Matrix da_sums, db_sums;                                                 // One row for each kTermsInSum of a lane's places.
   };
 
   // The product that ends a phase needs every unit's gradient, so it waits until threads next divide the units.
   struct Pending {
     const Phase* phase = nullptr;
     Index step = 0, place = 0, first = 0, rows = 0;  // `place` is that of the row `first`.
+    Index term = 0;  // And so is this, which counts the places lane by lane.
   };
 
   // Those of the gates that multiply the same operand, if this one is their first.
@@ -72,17 +76,25 @@ class Backward {
       if (place >= 0 && place < phase.gates && place % alike == 0) gates = alike;
     }
     const Operand source = layer_.recurrent_kernel.Transposed().From(0, gates ? gate * layer_.hidden : 0);
-    return {backend_, team, source, {gates * layer_.hidden, gates ? layer_.h_size() : 0}, batch_.format()};
+    return {
+        backend_, team, source, {gates * layer_.hidden, gates ? layer_.h_size() : 0}, layer_.IfPacked(batch_.format())};
   }
 
   void Run(Part& part, const Sequences& sequences) const {
     const Index rows = sequences.count(), capacity = sequences.chunk_capacity();
     const Index state_stride = PaddedStride(std::max(layer_.hidden, layer_.h_size()));
-    const Index gates_stride = PaddedStride(width_ + layer_.cell.terms() * layer_.hidden);
+    // Without a kernel, da is the gradient of x, and must not be rounded.
+    const Type gates_type = layer_.HasKernel() ? layer_.compute : Type::kF32;
+    const Index gates_stride = PaddedStride(width_, gates_type);
+    const Index sums_stride = PaddedStride(width_ + layer_.cell.peepholes * layer_.hidden);
+    const Index most_sums = capacity / kTermsInSum + batch_.lanes();
     const Index gathered_stride =
         PaddedStride(std::max<Index>({layer_.HasKernel() * layer_.inputs, layer_.h_size(), 1}));
-    const Scratch states(4 * rows * state_stride), da(capacity * gates_stride), gathered(capacity * gathered_stride);
-    const Scratch db(layer_.cell.writes_db ? capacity * gates_stride : 0);
+    const Scratch states(4 * rows * state_stride), gathered(capacity * gathered_stride);
+    const Scratch da(capacity * gates_stride, gates_type), da_sums(most_sums * sums_stride);
+    const bool has_db = layer_.cell.writes_db;
+    const Scratch db(has_db * capacity * gates_stride, gates_type), db_sums(has_db * most_sums * sums_stride);
+    const Scratch attention_terms(layer_.cell.attends ? capacity * state_stride : 0);
     const Scratch gated_h(phases_.size > 1 || layer_.projected ? capacity * state_stride : 0);
     const Scratch dprojected(layer_.projected ? capacity * state_stride : 0);
     const Scratch dropped(layer_.dropout ? capacity * state_stride : 0);
@@ -94,11 +106,14 @@ class Backward {
                           state(2),
                           state(3),
                           {da.pointer(), gates_stride},
-                          {db.pointer() ? db.pointer() : da.pointer(), gates_stride},
+                          {(has_db ? db : da).pointer(), gates_stride},
                           {gated_h.pointer(), state_stride},
                           {gathered.pointer(), gathered_stride},
                           {dprojected.pointer(), state_stride},
-                          {dropped.pointer(), state_stride}};
+                          {dropped.pointer(), state_stride},
+                          {attention_terms.pointer(), state_stride},
+                          {da_sums.pointer(), sums_stride},
+                          {(has_db ? db_sums : da_sums).pointer(), sums_stride}};
     sequences.LoadState(gradients_.dfinal_h, buffers.dh, layer_.h_size());
     sequences.LoadState(gradients_.dfinal_c, buffers.dc, layer_.hidden);
     for (Index row = 0; row < rows; ++row) {
@@ -109,9 +124,14 @@ class Backward {
     for (size_t i = boundaries.size() - 1; i > 0; --i) {
       const Sequences::Chunk chunk = sequences.ChunkOf(boundaries[i - 1], boundaries[i]);
       const Index running = chunk.Running(0), lanes = std::min(batch_.lanes(), running);
+      const Index sums = chunk.rows() / kTermsInSum + lanes;
+      for (const Matrix& own : {buffers.da_sums, buffers.db_sums}) Zero(own, 0, 0, sums * sums_stride);
       part.team.Split(lanes, [&](Index lane, Team& share) {
-        StepBack(share, sequences, chunk, running * lane / lanes, running * (lane + 1) / lanes, buffers);
+        Buffers own = buffers;  // No two lanes may add to one row.
+        own.da_sums = own.da_sums.From(lane, 0), own.db_sums = own.db_sums.From(lane, 0);
+        StepBack(share, sequences, chunk, running * lane / lanes, running * (lane + 1) / lanes, own);
       });
+      AddBiasGradients(part, sums, buffers);
       AddWeightGradients(part, sequences, chunk, buffers);
       if (gradients_.dx) WriteInputGradient(part.team, sequences, chunk, buffers);
       if (gradients_.dattention) WriteAttentionGradient(part.team, sequences, chunk, buffers);
@@ -136,12 +156,14 @@ class Backward {
                 Buffers buffers) const {
     for (Matrix* state : {&buffers.dh, &buffers.dc, &buffers.d_gated_h, &buffers.d_dropped})
       *state = state->From(first, 0);
+    Index term = 0;
+    for (Index offset = 0; offset < chunk.steps(); ++offset) term += std::min(first, chunk.Running(offset));
     Pending pending;
     for (Index offset = chunk.steps() - 1; offset >= 0; --offset) {
       const Index rows = std::min(end, chunk.Running(offset)) - first;
       if (rows <= 0) continue;
       for (Index phase = phases_.size - 1; phase >= 0; --phase) {
-        const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset] + first, first, rows};
+        const Pending next{&phases_[phase], chunk.first_step + offset, chunk.starts[offset] + first, first, rows, term};
         ForEachUnitRange(team, layer_, next.rows, layer_.h_size(), [&](Index unit, Index units) {
           if (pending.phase) Propagate(sequences, pending, unit, units, buffers);
           layer_.projected ? AddIncoming(sequences, next, unit, units, buffers)
@@ -150,6 +172,7 @@ class Backward {
         if (layer_.projected) BackThroughProjection(team, sequences, next, buffers);
         pending = next;
       }
+      term += rows;
     }
     if (pending.step == 0 && !gradients_.dinitial_h && !gradients_.dinitial_c) return;
     ForEachUnitRange(team, layer_, pending.rows, layer_.h_size(),
@@ -182,21 +205,15 @@ class Backward {
     });
   }
 
-  // Those that the product on the way back from a step can fetch: all of them, or none.
-  std::span<const char> RecordsBefore(const Sequences& sequences, Index step, bool all_units) const {
-    return sequences.Records(batch_.lanes() == 1 && all_units ? step - 1 : -1);
-  }
-
   void RunCell(const Sequences& sequences, const Pending& at, Index unit, Index units, const Buffers& buffers) const {
-    const bool fetches_records = RecordsBefore(sequences, at.step, units == layer_.hidden).empty();
     for (Index row = 0; row < at.rows; ++row) {
       const auto own = [&](const Matrix& buffer, Index first) {
         return buffer.From(first + row, unit).origin.as<float>();
       };
+      const auto sums = [&](const Matrix& buffer) { return buffer.Row((at.term + row) / kTermsInSum).as<float>() + unit; };
       const Index position = sequences.Position(at.first + row, at.step), output = position * layer_.hidden + unit;
       if (!layer_.projected)
         sequences.FetchStep(at.first + row, at.step - 1, gradients_.dh + unit, layer_.hidden, units);
-      if (fetches_records) sequences.FetchRecord(at.first + row, at.step - 1, unit, units);
       at.phase->gradient({.units = units,
                           .hidden = layer_.hidden,
                           .activation = layer_.activation,
@@ -207,8 +224,11 @@ class Backward {
                           .dc_output = gradients_.dc + output,
                           .dh = own(layer_.projected ? buffers.d_gated_h : buffers.dh, 0),
                           .dc = own(buffers.dc, 0),
-                          .da = own(buffers.da, at.place),
-                          .db = own(buffers.db, at.place),
+                          .da = buffers.da.Row(at.place + row) + unit,
+                          .db = buffers.db.Row(at.place + row) + unit,
+                          .da_sums = sums(buffers.da_sums),
+                          .db_sums = sums(buffers.db_sums),
+                          .attention_terms = own(buffers.attention_terms, at.place),
                           .d_gated_h = own(buffers.d_gated_h, 0),
                           .gated_h = own(buffers.gated_h, at.place)});
     }
@@ -218,6 +238,7 @@ class Backward {
     const bool ends_step = at.phase == phases_.begin();
     const Matrix total = (ends_step ? buffers.dh : buffers.d_gated_h).From(0, unit),
                  own = buffers.d_dropped.From(0, unit);
+    const bool alone_in_step = batch_.lanes() == 1 && units == layer_.h_size();
     const Index first = at.phase->first_gate, alike = layer_.GatesAlike(*at.phase);
     for (Index gate = first; gate < first + at.phase->gates; gate += alike) {
       Team alone;
@@ -230,7 +251,7 @@ class Backward {
                 .b = recurrent_kernels_[gate].From(0, unit),
                 .out = layer_.dropout ? own : total,
                 .start = layer_.dropout ? Start::kZero : at.phase->start,
-                .needed_next = RecordsBefore(sequences, at.step, gate == first && units == layer_.h_size())});
+                .needed_next = sequences.Records(alone_in_step && gate == first ? at.step - 1 : -1)});
       if (!layer_.dropout) break;
       for (Index row = 0; row < at.rows; ++row)
         sequences.Drop(backend_, at.first + row, gate, unit, own.From(row, 0), units);
@@ -294,14 +315,16 @@ class Backward {
     }
     if (dprojection_) add(buffers.gated_h, hidden, buffers.dprojected, layer_.projected, dprojection_.Part(part.index));
     part.start = Start::kAdd;
-    const auto add_rows = [&](Matrix terms, Index columns, const BiasSum& total) {
-      if (double* const sums = total.Part(part.index)) {
-        BackThroughEpilogue(backend_, part.team, {}, {.dy = terms, .dbias = sums}, chunk.rows(), columns);
-      }
+  }
+
+  void AddBiasGradients(Part& part, Index rows, const Buffers& buffers) const {
+    const auto add = [&](Matrix terms, Index columns, const BiasSum& total) {
+      if (double* const sums = total.Part(part.index))
+        backend_.epilogue_gradient({}, {.dy = terms, .dbias = sums}, rows, columns);
     };
-    add_rows(buffers.da, width_, dbias_);
-    add_rows(buffers.db, width_, drecurrent_bias_);
-    add_rows(buffers.da.From(0, width_), layer_.cell.peepholes * hidden, dpeepholes_);
+    add(buffers.da_sums, width_, dbias_);
+    add(buffers.db_sums, width_, drecurrent_bias_);
+    add(buffers.da_sums.From(0, width_), layer_.cell.peepholes * layer_.hidden, dpeepholes_);
   }
 
   // The outputs hold h at least as exactly as the product saw it, so the record need not.
@@ -342,7 +365,7 @@ class Backward {
               .columns = 1,
               .depth = layer_.hidden,
               .compute = Type::kF32,
-              .a = Operand::ByRows(buffers.da.From(0, width_)),
+              .a = Operand::ByRows(buffers.attention_terms),
               .b = Operand::ByRows({{const_cast<float*>(ones_.data())}, layer_.hidden}),
               .out = buffers.gathered});
     sequences.ForEach(team, chunk, [&](Index row, Index step, Index place) {

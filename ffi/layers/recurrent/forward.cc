@@ -18,13 +18,13 @@ class Forward {
         gates_(layer.cell.gates),
         batch_(backend, layer, team.size()),
         kernel_(backend, team, layer.kernel, {layer.inputs, layer.hidden, layer.HasKernel() ? gates_ : 0, true},
-                layer.HasKernel() ? IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))
+                layer.HasKernel() ? layer.IfPacked(Weights::FormatFor(backend, layer.compute, layer.rows * layer.steps))
                                   : std::nullopt),
         recurrent_kernel_(backend, team, layer.recurrent_kernel,
                           {layer.h_size(), layer.hidden, gates_,
                            layer.hidden <= kPanel && layer.GatesAlike(layer.cell.phases[0]) == gates_},
-                          IfPacked(batch_.format())),
-        projection_(backend, team, layer.projection, {layer.hidden, layer.projected}, IfPacked(batch_.format())),
+                          layer.IfPacked(batch_.format())),
+        projection_(backend, team, layer.projection, {layer.hidden, layer.projected}, layer.IfPacked(batch_.format())),
         biases_(2 * gates_ * layer.hidden) {
     const Index width = gates_ * layer.hidden;
     if (arrays.bias) std::copy_n(arrays.bias, width, biases_.begin());
@@ -45,21 +45,17 @@ class Forward {
     Matrix dropped;  // The product's operands, one after another.
   };
 
-  // A step or two does not pay for packing.
-  std::optional<Format> IfPacked(Format format) const {
-    return layer_.steps > 2 ? std::optional(format) : std::nullopt;
-  }
-
   void Run(Team& team, const Sequences& sequences) const {
-    const Index rows = sequences.count(), capacity = sequences.chunk_capacity(), inputs = layer_.inputs;
+    const Index rows = sequences.count(), capacity = sequences.chunk_capacity();
     const Index state_stride = PaddedStride(std::max(layer_.hidden, layer_.h_size()));
     const Index gates_stride = PaddedStride(gates_ * std::max(kernel_.gate_stride(), recurrent_kernel_.gate_stride()));
     const Scratch states((4 + layer_.dropouts) * rows * state_stride), sums((rows + capacity) * gates_stride);
-    const Scratch x_buffer(layer_.HasKernel() * capacity * PaddedStride(inputs), layer_.x.type);
+    const Index x_stride = PaddedStride(layer_.inputs, layer_.x.type);
+    const Scratch x_buffer(layer_.HasKernel() * capacity * x_stride, layer_.x.type);
     const auto state = [&](Index index) {
       return Matrix{states.pointer() + index * rows * state_stride, state_stride};
     };
-    const Matrix b{sums.pointer(), gates_stride}, a = b.From(rows, 0), x{x_buffer.pointer(), PaddedStride(inputs)};
+    const Matrix b{sums.pointer(), gates_stride}, a = b.From(rows, 0), x{x_buffer.pointer(), x_stride};
     sequences.LoadState(layer_.initial_h, state(0), layer_.h_size());
     sequences.LoadState(arrays_.initial_c, state(2), layer_.hidden);
 
@@ -84,7 +80,7 @@ class Forward {
     }
     sequences.ZeroPadding(layer_.h, layer_.h_size());
     sequences.ZeroPadding(arrays_.c, layer_.hidden);
-    sequences.ZeroUnusedRecords();
+    if (!arrays_.of_tangents) sequences.ZeroUnusedRecords();
   }
 
   void Cut(Index row, Matrix h, Matrix c) const { Zero(h, row, 0, layer_.h_size()), Zero(c, row, 0, layer_.hidden); }
@@ -134,6 +130,7 @@ class Forward {
       const Matrix in = &phase == phases.begin() ? buffers.h : buffers.gated_h;
       const Matrix out = &phase + 1 == phases.end() && !layer_.projected ? buffers.next_h : buffers.gated_h;
       const Index alike = layer_.GatesAlike(phase);
+      const auto take_step = arrays_.of_tangents ? phase.tangent : phase.step;
       const auto operand = [&](Index gate) { return layer_.dropout ? buffers.dropped.From(gate * rows, 0) : in; };
       for (Index gate = 0; gate < phase.gates && layer_.dropout; gate += alike) {
         backend_.convert(in, operand(gate), rows, layer_.h_size());
@@ -152,24 +149,23 @@ class Forward {
           const auto own = [&](const Matrix& buffer) { return buffer.origin.as<float>() + row * buffer.stride + unit; };
           const Index position = sequences.Position(row, step), output = position * hidden + unit;
           if (!layer_.projected) sequences.FetchStep(row, step + 1, layer_.h + unit, hidden, units);
-          if (records.empty()) sequences.FetchRecord(row, step + 1, unit, units);
-          phase.step({.units = units,
-                      .hidden = hidden,
-                      .activation = layer_.activation,
-                      .a = own(buffers.a),
-                      .b = own(buffers.b),
-                      .a_gate_stride = kernel_.gate_stride(),
-                      .b_gate_stride = recurrent_kernel_.gate_stride(),
-                      .bias = &biases_[unit],
-                      .recurrent_bias = &biases_[gates_ * hidden + unit],
-                      .peepholes = layer_.peepholes ? layer_.peepholes + unit : nullptr,
-                      .attention = layer_.attention ? layer_.attention[position] : 0,
-                      .h = own(buffers.h),
-                      .next_h = own(out),
-                      .c = own(buffers.c),
-                      .record = layer_.record ? sequences.Record(row, step) + unit : nullptr,
-                      .h_output = layer_.projected ? Pointer{} : layer_.h + output,
-                      .c_output = arrays_.c + output});
+          take_step({.units = units,
+                     .hidden = hidden,
+                     .activation = layer_.activation,
+                     .a = own(buffers.a),
+                     .b = own(buffers.b),
+                     .a_gate_stride = kernel_.gate_stride(),
+                     .b_gate_stride = recurrent_kernel_.gate_stride(),
+                     .bias = &biases_[unit],
+                     .recurrent_bias = &biases_[gates_ * hidden + unit],
+                     .peepholes = layer_.peepholes ? layer_.peepholes + unit : nullptr,
+                     .attention = layer_.attention ? layer_.attention[position] : 0,
+                     .h = own(buffers.h),
+                     .next_h = own(out),
+                     .c = own(buffers.c),
+                     .record = layer_.record ? sequences.Record(row, step) + unit : nullptr,
+                     .h_output = layer_.projected ? Pointer{} : layer_.h + output,
+                     .c_output = arrays_.c + output});
         }
       });
     }

@@ -1,6 +1,8 @@
 // Recurrent layers: one loop over time for each pass, whatever the cell.
 #pragma once
 
+#include <optional>
+
 #include "base/team.h"
 #include "gemm/blocking.h"
 #include "gemm/operand.h"
@@ -42,6 +44,8 @@ struct Recurrent {
   // How many of a phase's gates multiply the same operand.
   Index GatesAlike(const Phase& phase) const { return dropouts > 1 ? 1 : phase.gates; }
   Index h_size() const { return projected ? projected : hidden; }
+  // A step or two does not pay for packing the weights.
+  std::optional<Format> IfPacked(Format format) const { return steps > 2 ? std::optional(format) : std::nullopt; }
 };
 
 // All but final_h may be absent.
@@ -50,6 +54,8 @@ struct RecurrentForwardArrays {
   float forget_bias;
   Pointer c;
   float *final_c, *final_h;
+  // If so, the record is read, x is the tangent of the gates' sums bar the state's share, and the states are tangents.
+  bool of_tangents = false;
 };
 
 // Any of these may be absent: an incoming gradient is then zero, and an outgoing one is not computed.

@@ -51,11 +51,6 @@ class Sequences {
     if (sequence && Takes(row, step))
       Fetch((sequence + Position(row, step) * width).data, count * SizeOf(sequence.type));
   }
-  [[gnu::always_inline]] void FetchRecord(Index row, Index step, Index unit, Index units) const {
-    for (Index slot = 0; slot < layer_.cell.slots && layer_.record && Takes(row, step); ++slot) {
-      Fetch(Record(row, step) + slot * layer_.hidden + unit, units * kWordBytes);
-    }
-  }
   // The records of a step, for a product to fetch meanwhile; empty unless those of these rows are one range.
   std::span<const char> Records(Index step) const;
   // Whether the state is zeroed before this step. In reverse, a reset acts after its own.

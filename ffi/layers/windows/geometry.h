@@ -1,12 +1,21 @@
 // Which inputs each output of a sliding window reads. Images are [batch, depth, height, width, channels].
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "base/function_ref.h"
 #include "kernels/window.h"
 
 namespace jax_xsmm {
+
+struct Range {
+  Index first = 0, end = 0;
+
+  Index size() const { return end - first; }
+  bool operator==(const Range&) const = default;
+  Range Within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
+};
 
 constexpr int kAxes = 3;
 

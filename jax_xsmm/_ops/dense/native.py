@@ -47,7 +47,7 @@ class Dense(FusedLayer):
         return rows, self.kernel.shape[1]
 
     def work(self, operands: Specs) -> float:
-        return product.product_work(operands["x"].shape[0], *self.kernel.shape)
+        return product.lone_product_work(operands["x"].shape[0], *self.kernel.shape)
 
     def multiply_adds(self, operands: Specs) -> float:
         return operands["x"].shape[0] * math.prod(self.kernel.shape)

@@ -21,6 +21,11 @@ def product_work(rows: int, depth: int, columns: int) -> float:
     return rows * (depth + 4) * (columns + 4)
 
 
+def lone_product_work(rows: int, depth: int, columns: int) -> float:
+    """Outside a loop, XLA fuses a kernel of one number into its neighbours for nothing."""
+    return 0 if depth == columns == 1 else product_work(rows, depth, columns)
+
+
 def is_kernel_large(rows: int, depth: int, columns: int) -> bool:
     return depth * columns > rows * (depth + columns)
 
@@ -42,7 +47,7 @@ class Product(Bilinear):
 
     def work(self, operands: Specs) -> float:
         sizes = self._sizes(operands)
-        return product_work(sizes["n"], sizes["c"], sizes["k"])
+        return lone_product_work(sizes["n"], sizes["c"], sizes["k"])
 
     def multiply_adds(self, operands: Specs) -> float:
         return math.prod(self._sizes(operands).values())

@@ -67,6 +67,10 @@ class Cell(abc.ABC):
         """What each phase gave to `recur`."""
         return [h]
 
+    def gated(self, recorded: Gates, b: jax.Array) -> jax.Array:
+        """What the recurrent products of all the gates, side by side, add to the inputs'."""
+        return b
+
 
 def _peep(own: Arrays, peephole: int, c: jax.Array, sums: jax.Array, name: str = "peepholes") -> jax.Array:
     return sums + c * jax.lax.broadcast_to_rank(own[name][peephole], c.ndim) if name in own else sums
@@ -133,6 +137,10 @@ class Gru(Cell, kind="gru"):
         dr, dz = push("sigmoid", r, da[0] + db[0]), push("sigmoid", z, da[1] + db[1])
         dn = push("tanh", n, da[2] + dr * b_n + r * db[2])
         return _mixed_tangent(dstate, recorded, dz, dn), (dr, dz, dn, dh, db[2])
+
+    def gated(self, recorded: Gates, b: jax.Array) -> jax.Array:
+        b_r, b_z, b_n = jnp.split(b, 3, axis=-1)
+        return jnp.concatenate([b_r, b_z, recorded[0] * b_n], axis=-1)
 
 
 class GruWithAttention(Gru, kind="gru_attention"):

@@ -1,4 +1,4 @@
-"""The layers as an operation: one native call each way."""
+"""The layers as an operation: one native call each way, and one for the steps of their tangents."""
 
 import dataclasses
 import math
@@ -17,9 +17,11 @@ from jax_xsmm._ops.kernels.operands import KernelOperand
 from jax_xsmm._ops.product import native as product
 from jax_xsmm._ops.recurrent import equations, spec
 from jax_xsmm._ops.recurrent.cells import Cell, Rnn
-from jax_xsmm._ops.recurrent.tangents import tangents
+from jax_xsmm._ops.recurrent.tangents import Shares, as_inputs, shares_of, step_through
 
 _SCALES = "factors", "dropout"  # They are nearly always data, so only the rules have their gradients.
+_FLAGS = "lengths", "resets", "mask"
+_WITHIN_STEPS = "peepholes", "attention", "factors", "projection"  # Their tangents enter a step after its products.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +78,7 @@ class Recurrent(Operation):
         return 2
 
     def features(self, operands: Specs) -> Names:
-        return tuple(
-            name
-            for name in ("peepholes", "attention", "lengths", "resets", "mask", "factors", "dropout")
-            if name in operands
-        )
+        return tuple(name for name in ("peepholes", "attention", *_FLAGS, *_SCALES) if name in operands)
 
     def factors(self) -> tuple[str, str]:
         return "x", self.kernels[0].name
@@ -110,7 +108,15 @@ class Recurrent(Operation):
 
     def tangents(self, kept: Arrays, moving: Arrays, outputs: Names) -> Arrays:
         moving = moving | present(**{kernel.name: kernel.tangent(moving) for kernel in self.kernels})
-        return tangents(self._layer(kept), kept["h"], kept["record"], moving, "record" in outputs)
+        layer, record = self._layer(kept), kept["record"]
+        shares = shares_of(layer, kept["h"], record, moving)
+        if "record" in outputs or only(moving, *_WITHIN_STEPS):
+            return step_through(layer, record, shares, moving, "record" in outputs)
+        kernels = tuple(kernel for kernel in self.kernels if kernel.name != "kernel")
+        operands = only(kept, *(one.name for kernel in kernels for one in kernel.declare()))
+        operands |= only(kept, "record", "dropout", *_FLAGS, *_WITHIN_STEPS) | only(moving, "initial_c", "initial_h")
+        operation = TangentSteps(self.cell, kernels, self.reverse, self.time_major, self.compute, self.out_dtype)
+        return apply(operation, x=as_inputs(layer, record, shares), **operands)
 
     @property
     def _attributes(self) -> dict[str, int]:
@@ -129,7 +135,7 @@ class Recurrent(Operation):
         return not {*wanted} & {*_SCALES}
 
     def backward(self, call: NativeCall, arrays: Arrays, wanted: Specs) -> Arrays:
-        operands = only(arrays, "x", "h", "record", "initial_h", "lengths", "resets", "mask", "peepholes", "attention")
+        operands = only(arrays, "x", "h", "record", "initial_h", *_FLAGS, "peepholes", "attention")
         operands |= only(arrays, "factors", "dropout", "dh", "dc", "dfinal_h", "dfinal_c")
         results = wanted
         for kernel in self.kernels:
@@ -138,6 +144,31 @@ class Recurrent(Operation):
         for kernel in self.kernels:
             gradients = kernel.encode_gradient(gradients, wanted)
         return gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class TangentSteps(Recurrent):
+    """The states' tangents, from the record and the tangents of `x`, which is projected already, and of the first."""
+
+    IS_COMPOSITE = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.cell.kind} tangent"
+
+    def declare(self) -> list[Operand]:
+        return [one._replace(role=Role.INPUT) if one.name == "record" else one for one in super().declare()]
+
+    def shapes(self, operands: Specs) -> Specs:
+        return {name: one for name, one in super().shapes(operands).items() if name != "record"}
+
+    def equations(self, operands: Arrays, outputs: Names) -> Arrays:
+        layer = self._layer(operands)
+        shares = Shares(equations.Timeline.of(layer).read(operands["x"]), [None] * len(self.cell.phases))
+        return step_through(layer, operands["record"], shares, only(operands, "initial_c", "initial_h"), False)
+
+    def forward(self, call: NativeCall, operands: Arrays, outputs: Specs) -> Arrays:
+        return call("recurrent_tangent", operands, outputs, **self._attributes)
 
 
 def evaluate(layer: spec.Layer) -> Arrays:

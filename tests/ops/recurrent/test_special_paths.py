@@ -88,3 +88,15 @@ def test_the_native_backward_pass_reads_the_record_of_a_plain_forward_pass(by_si
     compiled = jax.jit(many).lower(arrays, cotangents).compile()
     assert targets(compiled) == ["recurrent_backward"]
     case.assert_gradients(jax.tree.map(lambda stack: stack[-1], wide(compiled(arrays, cotangents))), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 150])
+def test_a_bias_gradient_keeps_terms_that_a_long_float32_sum_would_lose(backend, rows):
+    cotangent = np.full((500, rows, 4), 5e-8, np.float32)
+    cotangent[-1, 0] = 1  # The backward pass starts here.
+    x, zeros = np.zeros_like(cotangent), np.zeros((4, 4), np.float32)
+
+    def loss(bias):
+        return (jx.rnn(x, None, zeros, bias, activation=None, time_major=True)[0] * cotangent).sum()
+
+    np.testing.assert_allclose(run_native(jax.grad(loss), zeros[0]), cotangent.sum((0, 1), np.float64), rtol=4e-6)

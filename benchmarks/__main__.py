@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.ceiling import Ceiling
 from benchmarks.chart import draw_chart
 from benchmarks.race import OURS, Bench, Job, Row
 from benchmarks.worker import ContenderError
 
 WORKS = "programs", "inference", "scripts", "layers", "hard_uses", "properties"
+# glibc keeps what every contender frees, so that page faults do not decide the race.
+KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
 
 def main() -> int:
@@ -29,6 +30,9 @@ def main() -> int:
         "--sweep", type=_positive, metavar="N", help="for layers and hard uses, N random shapes instead"
     )
     parser.add_argument("--profile", action="store_true", help="also print where each program's time goes")
+    parser.add_argument(
+        "--default-allocator", action="store_true", help="let glibc return freed memory, as it usually does"
+    )
     parser.add_argument("--torch-python", type=_interpreter, default=sys.executable, help="the one that has the peers")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     options = parser.parse_args()
@@ -43,14 +47,15 @@ def main() -> int:
     if options.list:
         print("\n".join(jobs))
         return 0
+    if not options.default_allocator:
+        os.environ.update(KEEP_MEMORY)
     options.output.mkdir(parents=True, exist_ok=True)
-    with Bench(options.rounds, options.torch_python, options.profile) as bench:
-        return _run(jobs, bench, options.output)
+    with Bench(options.rounds, options.torch_python, options.profile, options.output) as bench:
+        return _run(jobs, bench)
 
 
-def _run(jobs: dict[str, Job], bench: Bench, folder: Path) -> int:
-    bench.worker(OURS, "ours")
-    ceiling, rows, failures = Ceiling(bench.versions["backend"], folder), list[tuple[str, Row]](), 0
+def _run(jobs: dict[str, Job], bench: Bench) -> int:
+    ceiling, folder, rows, failures = bench.ceiling, bench.folder, list[tuple[str, Row]](), 0
 
     def cells(name: str, row: Row) -> list[str]:
         return report.cells(name, row, ceiling.share(row.layer, row.costs[OURS] / 1e3) if row.layer else None)
@@ -73,8 +78,7 @@ def _run(jobs: dict[str, Job], bench: Bench, folder: Path) -> int:
     summary = report.summary(report.describe_machine() | bench.versions | ceiling.describe(), ratios)
     (folder / "summary.md").write_text(summary + "\n")
     report.save(folder / "cases.csv", (cells(*one) for one in rows))
-    if programs := {work: own for work, own in ratios.items() if work.endswith(", float32")}:
-        draw_chart(programs, folder / "programs.png")
+    draw_chart([row for _, row in rows], folder / "programs.png")
     print(f"\n{summary}\n\n{failures} failed. The figures are in {folder}.")
     return int(failures > 0)
 

@@ -1,7 +1,7 @@
 // The fastest that the machine goes, for the instruction set that this file is compiled for.
 //
-//   ceiling THREADS float32|bfloat16   prints the FLOP/s of a register-only multiply-add loop
-//   ceiling THREADS copy BYTES         prints the bytes copied per second
+//   ceiling best|now THREADS float32|bfloat16   prints the FLOP/s of a register-only multiply-add loop
+//   ceiling best|now THREADS copy BYTES         prints the bytes copied per second
 
 #include <algorithm>
 #include <atomic>
@@ -35,9 +35,13 @@ using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 volatile float unknown = 0.5f;
 thread_local volatile float sink;
 
-// Runs `work(thread)` on all threads at once, several times, and returns the shortest time.
+// On a shared host the cores differ in speed from moment to moment.
+bool wants_best;
+
+// Runs `work(thread)` on all threads at once, several times. Returns the shortest time, or else the time that they
+// would take on average if the faster ones took over from the slower.
 template <typename Work>
-double BestSeconds(int threads, Work work) {
+double Seconds(int threads, Work work) {
   using Clock = std::chrono::steady_clock;
   std::atomic<int> arrivals = 0;
   std::vector<Clock::time_point> starts(kRounds * threads), ends(kRounds * threads);
@@ -55,6 +59,11 @@ double BestSeconds(int threads, Work work) {
   }
   for (std::thread& thread : pool) thread.join();
 
+  if (!wants_best) {
+    double speed = 0;
+    for (size_t i = 0; i < starts.size(); ++i) speed += 1 / std::chrono::duration<double>(ends[i] - starts[i]).count();
+    return starts.size() / speed;
+  }
   auto best = Clock::duration::max();
   for (int first = 0; first < kRounds * threads; first += threads) {
     const auto start = *std::min_element(starts.begin() + first, starts.begin() + first + threads);
@@ -66,7 +75,7 @@ double BestSeconds(int threads, Work work) {
 
 template <typename MultiplyAdd>
 double FlopsPerSecond(int threads, int products_per_lane, MultiplyAdd multiply_add) {
-  const double seconds = BestSeconds(threads, [&](int) {
+  const double seconds = Seconds(threads, [&](int) {
     const Vector factor = Vector{} + unknown;
     Vector sums[kSums];
 #pragma GCC unroll 32
@@ -101,22 +110,23 @@ double CopiedBytesPerSecond(int threads, size_t bytes) {
   const size_t share = std::max<size_t>(bytes / threads, 1);
   std::vector<char> from(share * threads, 1), to(share * threads, 0);
   const double seconds =
-      BestSeconds(threads, [&](int thread) { std::memcpy(&to[thread * share], &from[thread * share], share); });
+      Seconds(threads, [&](int thread) { std::memcpy(&to[thread * share], &from[thread * share], share); });
   return share * threads / seconds;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string what = argc > 2 ? argv[2] : "";
+  const std::string what = argc > 3 ? argv[3] : "";
+  wants_best = argc > 1 && std::string(argv[1]) == "best";
   if (what == "float32") {
-    std::printf("%g\n", Float32FlopsPerSecond(std::stoi(argv[1])));
+    std::printf("%g\n", Float32FlopsPerSecond(std::stoi(argv[2])));
   } else if (what == "bfloat16") {
-    std::printf("%g\n", Bfloat16FlopsPerSecond(std::stoi(argv[1])));
-  } else if (what == "copy" && argc > 3) {
-    std::printf("%g\n", CopiedBytesPerSecond(std::stoi(argv[1]), std::stoull(argv[3])));
+    std::printf("%g\n", Bfloat16FlopsPerSecond(std::stoi(argv[2])));
+  } else if (what == "copy" && argc > 4) {
+    std::printf("%g\n", CopiedBytesPerSecond(std::stoi(argv[2]), std::stoull(argv[4])));
   } else {
-    std::fprintf(stderr, "usage: ceiling THREADS float32|bfloat16|copy BYTES\n");
+    std::fprintf(stderr, "usage: ceiling best|now THREADS float32|bfloat16|copy BYTES\n");
     return 2;
   }
 }

@@ -40,8 +40,14 @@ class Ceiling:
     def sample(self, case: Case) -> None:
         if demand := self._demand(case):
             loop, _ = demand
-            rate = float(subprocess.check_output([self._program, str(core_count()), *loop], timeout=60))
-            self._rates[loop] = max(rate, self._rates.get(loop, 0))
+            self._rates[loop] = max(self._rate("best", loop), self._rates.get(loop, 0))
+
+    def seconds_now(self, case: Case) -> float:
+        """What the case would take at the rate that the cores have at this moment."""
+        demand = self._demand(case)
+        assert demand, f"{case.name} has no ceiling"
+        loop, amount = demand
+        return amount / self._rate("now", loop)
 
     def share(self, case: Case, seconds: float) -> float | None:
         if demand := self._demand(case):
@@ -53,6 +59,9 @@ class Ceiling:
         return {
             f"{loop[0]} ceiling": f"{rate / 1e9:.0f} GFLOP/s" for loop, rate in self._rates.items() if loop[0] != "copy"
         }
+
+    def _rate(self, when: str, loop: Loop) -> float:
+        return float(subprocess.check_output([self._program, when, str(core_count()), *loop], timeout=60))
 
     def _demand(self, case: Case) -> tuple[Loop, int] | None:
         """The loop that bounds the case, and how many of its FLOPs or bytes the case needs."""

@@ -1,28 +1,44 @@
-"""Whole programs' ratios as a picture."""
+"""Whole programs' speed, against each peer, as a picture."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#f0e442"
+from benchmarks.race import JAX, OURS, TORCH, Row
+
+PEERS = {JAX: ("over JAX", "#56b4e9", -0.2), TORCH: ("over PyTorch", "#e69f00", 0.2)}
+KINDS = {
+    "transformer": "Transformers",
+    "mlp": "MLPs",
+    "cnn": "CNNs",
+    "fine-tuning": "Fine-tuning CNNs",
+    "recurrent": "LSTMs and GRUs",
+    "other cells": "Other recurrent cells",
+    "linear recurrent": "LRU, minGRU, Mamba",
+}
 
 
-def draw_chart(ratios: Mapping[str, Mapping[str, float]], path: Path) -> None:
-    """One bar for each case, and one colour for each group."""
-    names = [name.split("/")[0].replace("_", " ") for group in ratios.values() for name in group]
-    figure = Figure(figsize=(7.5, 1.5 + 0.24 * len(names)), layout="constrained")
-    panel, first = figure.subplots(), 0
-    for (group, own), colour in zip(ratios.items(), COLOURS):
-        bars = panel.barh(range(first, first := first + len(own)), list(own.values()), color=colour, label=group)
-        panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+def draw_chart(rows: Sequence[Row], path: Path) -> None:
+    """A bar for each kind's geometric mean, and a dot for each program. Nothing, unless all the kinds have run."""
+    kinds = [[row.costs for row in rows if row.work == f"{kind}, float32"] for kind in KINDS]
+    if not all(kinds):
+        return
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    panel = figure.subplots()
+    for peer, (label, colour, shift) in PEERS.items():
+        for place, programs in enumerate(kinds):
+            if gains := [costs[peer] / costs[OURS] for costs in programs if peer in costs]:
+                mean, height = statistics.geometric_mean(gains), place + shift
+                panel.barh(height, mean - 1, 0.38, left=1, color=colour, label=None if place else label)
+                panel.scatter(gains, [height] * len(gains), s=7, color="#444444", zorder=2)
+                panel.text(1.01, height, f"{mean:.2f}×", va="center", fontsize=8, transform=panel.get_yaxis_transform())
     panel.axvline(1, color="black", linewidth=1)
-    panel.set_yticks(range(len(names)), names, fontsize=9)
-    panel.set(
-        title="Unedited programs, with jax_xsmm",
-        ylim=(len(names) - 0.5, -0.5),
-        xlabel="The fastest peer's time over ours (right is faster)",
-    )
+    panel.set_xscale("log", base=2)
+    panel.xaxis.set_major_formatter("{x:g}×")
+    panel.set_yticks(range(len(KINDS)), list(KINDS.values()))
+    panel.set(ylim=(len(KINDS) - 0.5, -0.5), xlabel="Speed of a training step (bars: geometric means; dots: programs)")
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False)
+    panel.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)

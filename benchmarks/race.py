@@ -6,11 +6,13 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.cases import Case
+from benchmarks.ceiling import Ceiling
 from benchmarks.inputs import Arrays
 from benchmarks.program import Program
 from benchmarks.worker import ContenderError, Worker
@@ -36,9 +38,9 @@ class Row:
 class Bench(contextlib.ExitStack):
     """One run. It keeps a process for each contender until it ends."""
 
-    def __init__(self, rounds: int, torch_python: str, profiles: bool) -> None:
+    def __init__(self, rounds: int, torch_python: str, profiles: bool, folder: Path) -> None:
         super().__init__()
-        self.rounds, self._torch_python, self.profiles = rounds, torch_python, profiles
+        self.rounds, self._torch_python, self.profiles, self.folder = rounds, torch_python, profiles, folder
         self._workers: dict[tuple[str, str], Worker] = {}
         self.versions: dict[str, str] = {}
 
@@ -51,6 +53,11 @@ class Bench(contextlib.ExitStack):
             self.versions |= worker.ask("describe")
             self._workers[name, contender] = worker
         return self._workers[name, contender]
+
+    @functools.cached_property
+    def ceiling(self) -> Ceiling:
+        self.worker(OURS, "ours")
+        return Ceiling(self.versions["backend"], self.folder)
 
     def milliseconds(self, timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
         """The best of each one's rounds, taken in turns."""

@@ -29,6 +29,8 @@ TARGETS = {
     "brgemm, forward": 1.0,
     "hard uses": 1.15,
     # Properties, as "ours / baseline".
+    "dense, the ceiling's time / ours": 0.85,
+    "lstm, the ceiling's time / ours": 0.8,
     "half padding / full batch": 1 / 0.65,
     "with peepholes / plain": 1 / 1.1,
     "with attention / plain": 1 / 1.1,

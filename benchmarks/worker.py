@@ -17,8 +17,6 @@ from benchmarks.cases import Case
 from benchmarks.inputs import make_inputs
 
 TIMEOUT_SECONDS = 300
-# glibc keeps what every contender frees, so that page faults do not decide the race.
-KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
 
 class ContenderError(Exception):
@@ -78,7 +76,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [*self._command, str(far_end.fileno())],
                 cwd=Path(__file__).parent.parent,
-                env=os.environ | {"JAX_PLATFORMS": "cpu"} | KEEP_MEMORY | self._environment,
+                env=os.environ | {"JAX_PLATFORMS": "cpu"} | self._environment,
                 pass_fds=[far_end.fileno()],
             )
         return self._process

@@ -7,6 +7,7 @@ from benchmarks.cases import GATES, Case, Shape
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.properties.crowding import busy_cores, many_callers, one_core
 from benchmarks.properties.layouts import kernel_layouts, uncached_case
+from benchmarks.properties.limit import share_of_ceiling
 from benchmarks.properties.modules import module_overhead
 from benchmarks.properties.scaling import growth, many_threads, program_memory, two_threads
 from benchmarks.properties.sequences import denormals, half_padded, single_steps, variants
@@ -30,6 +31,10 @@ CROWDED = [
 ]
 
 CLAIMS: dict[Callable[[Case, Bench], Iterator[Row]], list[Case]] = {
+    share_of_ceiling: [
+        *(Case("dense", shape) for shape in [(1344, 1024, 1024), (1024, 384, 1536), (1000, 3072, 768)]),
+        *(Case("lstm", shape) for shape in [(50, 64, 256, 256), (25, 32, 512, 512), (25, 64, 1024, 1024)]),
+    ],
     half_padded: _every_cell((100, 32, 128, 128)),
     variants: [
         case for kind in ("lstm", "gru") for hidden in (64, 256) for case in _both_types(kind, (50, 32, 128, hidden))

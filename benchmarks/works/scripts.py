@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import statistics
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import numpy as np
 
 from benchmarks.edits import EDITS, FOLDER, write_edited
 from benchmarks.race import JAX, OURS, Bench, Job, Row, check
-from benchmarks.worker import KEEP_MEMORY, ContenderError
+from benchmarks.worker import ContenderError
 
 STEPS = 25
 
@@ -33,7 +32,7 @@ def jobs(sweep: int | None) -> dict[str, Job]:
 
 def _run(*arguments: str | Path) -> Run:
     command = [sys.executable, "-u", *map(str, arguments), str(STEPS)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | KEEP_MEMORY) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = [(time.perf_counter(), line.split()) for line in process.stdout or ()]
     if process.returncode:
         raise ContenderError(f"{' '.join(command)} ended with status {process.returncode}")

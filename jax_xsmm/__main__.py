@@ -1,12 +1,9 @@
-"""Prints what a bug report needs. With a script, `_command` has taken over by now."""
+"""The command without a script. With one, `_command` has taken over by now."""
 
-import platform
+import sys
 
-import jax
-import jaxlib.version
+from jax_xsmm._check.report import check, print_versions
 
-import jax_xsmm as jx
-
-print(f"jax_xsmm {jx.__version__}")
-print(f"jax {jax.__version__}, jaxlib {jaxlib.version.__version__}, Python {platform.python_version()}")
-print(jx.cpu_info())
+if sys.argv[1:] == ["--check"]:
+    sys.exit(not check())
+print_versions()

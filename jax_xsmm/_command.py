@@ -1,4 +1,4 @@
-"""Runs a script with its JAX programs accelerated. With no script, prints what a bug report needs."""
+"""Runs a script with its JAX programs accelerated. With no script, prints the versions and the backend."""
 
 import argparse
 import os
@@ -6,11 +6,13 @@ import re
 import sys
 from pathlib import Path
 
-_USAGE = "python -m jax_xsmm [--bfloat16] [--keep-memory] [--explain] (script.py | -m module) [its arguments]"
+_USAGE = """python -m jax_xsmm [--bfloat16] [--keep-memory] [--explain] (script.py | -m module) [its arguments]
+       python -m jax_xsmm --check"""
 _FLAGS = {
     "--bfloat16": "compute float32 products in bfloat16, with float32 sums",
     "--keep-memory": "keep freed memory in the process, as jax_xsmm.keep_memory() does",
     "--explain": "print each program's summary to standard error",
+    "--check": "verify and time the kernels on this CPU, and print a report; it takes about a minute",
 }
 _KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 62)}
 
@@ -28,7 +30,7 @@ def _interpreter_options() -> list[str] | None:
 
 def start_any_script() -> None:
     """Under the command, becomes a plain `python script.py`. JAX must not be imported first: that sets variables."""
-    if (interpreter_options := _interpreter_options()) is None or not (words := sys.argv[1:]):
+    if (interpreter_options := _interpreter_options()) is None or (words := sys.argv[1:]) in ([], ["--check"]):
         return
     parser = argparse.ArgumentParser("python -m jax_xsmm", _USAGE, __doc__, allow_abbrev=False)
     for flag, text in _FLAGS.items():
@@ -36,6 +38,8 @@ def start_any_script() -> None:
     # All from the script on is the script's, whatever it looks like.
     start = next((i for i, word in enumerate(words) if not re.match("-[^mc]", word)), len(words))
     options, command = parser.parse_args(words[:start]), words[start:]
+    if options.check:
+        parser.error("--check takes no script and no other option")
     if command in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if sys.flags.ignore_environment or sys.flags.no_site:

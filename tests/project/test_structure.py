@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 # A file may use its own level and those below it. docs/architecture.md has the same order.
 PYTHON_LEVELS = [
-    {"__init__", "__main__", "_command", "_startup", "_pickles", "linen", "nnx", "reference"},
+    {"__init__", "__main__", "_check", "_command", "_startup", "_pickles", "linen", "nnx", "reference"},
     {"_flax"},
     {"_rewrite"},
     {"_ops"},

@@ -104,6 +104,7 @@ def test_the_options_with_a_script_that_imports_us_first(python):
     ("words", "message"),
     [
         (["-m", "jax_xsmm", "--explain"], "name a script"),
+        (["-m", "jax_xsmm", "--check", "scripts/train.py"], "--check takes no script"),
         (["-m", "jax_xsmm", "--fast", "scripts/train.py"], "unrecognized arguments: --fast"),
         (["-m", "jax_xsmm", "missing.py"], "can't open file"),
         (["-E", "-m", "jax_xsmm", "scripts/train.py"], "jax_xsmm.enable()"),

@@ -20,7 +20,7 @@ def test_the_right_answers_agree_with_finite_differences(case):
     assert_close((case.jacobian @ case.direction, case.hessian @ case.direction), (pushed, bent), 1e-7)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_eager(case):
     results = case.native(*case.operands)
     assert_close(results, case.reference(*case.operands), TOLERANCE)
@@ -44,6 +44,7 @@ def test_jacobians(case):
     case.assert_close(actual, (case.jacobian, case.jacobian))
 
 
+@pytest.mark.sampled(2)
 def test_hessian(case):
     case.assert_close(run_native(jax.hessian(case.loss), case.point), case.hessian)
 

@@ -220,6 +220,7 @@ def test_equinox():
     assert_found(function, model, X)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", ["plain", "dropout", "grouped", "images"])
 def test_keras(keras, kind):  # noqa: F811
     layer = keras.layers.MultiHeadAttention(2, 3, dropout=0.3 * (kind == "dropout"), seed=1)

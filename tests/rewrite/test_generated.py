@@ -17,6 +17,7 @@ def test_cells(seed):
     loop_programs.program(Choices.drawn(seed)).check()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("miss", loop_programs.MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses_of_cells(seed, miss):

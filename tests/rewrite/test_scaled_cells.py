@@ -108,7 +108,7 @@ OTHERS = {
 ARGUMENTS = WEIGHTS, XS, STATE, DROPOUT, FACTORS
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize(("name", "kind", "reverse"), [*itertools.product(STEPS, CELLS, [False, True])])
 def test_the_kernels_take_it(name, kind, reverse, backend):
     """With the masks and the factors as data, so that the backward kernel runs too."""
@@ -135,7 +135,7 @@ def test_the_backward_kernel_gets_both():
     assert {"factors", "dropout"} <= buffers(call)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", CELLS)
 def test_rows_and_units_that_threads_share(kind, backend):
     """Wide enough for either division, and in bfloat16 with an odd width too."""
@@ -164,6 +164,7 @@ def test_an_ensemble():
     assert only(assert_same(function, *arguments), *CELLS) == ["gru"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.smoke
 @pytest.mark.parametrize(
     ("between", "shows", "count"),

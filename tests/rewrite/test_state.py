@@ -213,6 +213,7 @@ def original():
     return Model()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("outside", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_an_nnx_model_ends_up_as_under_nnx_jit(original, name, outside):

@@ -271,6 +271,7 @@ def test_kept_memory_is_not_faulted_in_again_and_huge_pages_can_be_declined():
     assert took_effect == "True" and int(kept) < int(without) / 4 and advised == "0"
 
 
+@pytest.mark.sampled(2)
 @linux_only
 @pytest.mark.parametrize(("environment", "works"), [({}, False), ({"MALLOC_ARENA_MAX": "1"}, True)])
 def test_keep_memory_says_whether_it_works_after_threads_have_run(environment, works):

@@ -24,6 +24,7 @@ def reaches_kernels(program):
     return bool(_extension.last_call()[0])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_it_reaches_the_kernels(name, warned):
     assert reaches_kernels(ON_KERNELS[name]) and not warned()

@@ -95,6 +95,7 @@ def test_images_whose_parts_differ_in_size(conv, seed):
     assert_local(conv(x, kernel), x, kernel)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("channels", [16, 64, 130, 1024])
 def test_the_worst_kernels_on_the_widest_range(conv, channels):
     """Equal small terms follow a large one, so that all round the same way. Tiles have one small window."""

@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := $(shell find ffi tests/native -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt) CMakeLists.txt
 CPP_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test smoke sanitize check lint peers bench amx-model clean
+.PHONY: demo test smoke sanitize check lint docs peers bench amx-model clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_mlp.py
@@ -45,6 +45,13 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
+
+# The pages keep their places, so that the same links work in the repository and on the site.
+docs: $(VENV)/installed
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs build/pages
+	$(BIN)/mkdocs build
 
 peers: $(VENV)/installed
 	$(TORCH_PYTHON) -c 'import torch, onnx, onnxruntime' 2>/dev/null || \

@@ -1,5 +1,6 @@
 """Runs the Python blocks of the README and of each page under docs/, top to bottom, in one namespace per page."""
 
+import inspect
 import re
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import jax_xsmm as jx
 from jax_xsmm import linen, nnx
 
 ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
@@ -37,8 +39,17 @@ def test_blocks_are_found():
 
 
 def test_the_reference_has_every_public_name():
-    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs" / "reference.md").read_text()))))
-    assert {*jx.__all__, *linen.__all__, *nnx.__all__} <= words
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", REFERENCE))))
+    assert {"__version__", "reference", *linen.__all__, *nnx.__all__} <= words
+
+
+def test_the_reference_has_every_signature_as_it_is():
+    def without_types(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])).replace("'", '"')
+
+    documented = dict(re.findall(r"^jx\.(\w+)(\(.*\))$", REFERENCE.replace("\n    ", " "), re.MULTILINE))
+    assert documented == {name: without_types(getattr(jx, name)) for name in jx.__all__ if callable(getattr(jx, name))}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,4 +1,4 @@
-"""Kernels stored in the layouts that the native code reads. docs/kernel-layouts.md specifies the formats."""
+"""Kernels stored in the layouts that the native code reads. docs/formats.md specifies the formats."""
 
 import dataclasses
 import functools

@@ -125,9 +125,9 @@ def _jitted_again(jitted: Any, dtype: np.dtype | None) -> Callable[..., Any]:
 def accelerate(fn: Function, *, dtype: DTypeLike | None = None) -> Function:
     """The same function, with the layers that it computes on the kernels, whoever wrote them. Also a decorator.
 
-    It finds recurrent cells in any `scan`, dense layers, convolutions, pools, norms and dropout's random bits, and
-    leaves the rest as it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what was found, and
-    why the rest was not. Each call runs `fn`'s Python again, so put `jit` round it for speed.
+    It finds attention, recurrent cells, linear recurrences, dense layers, convolutions, pools, norms and dropout's
+    random bits, and leaves the rest as it is. Results and derivatives are `fn`'s, up to rounding. `explain` shows what
+    was found, and why the rest was not. Each call runs `fn`'s Python again, so put `jit` round it for speed.
 
     Args:
         fn: A function that `jit` could trace, or an nnx model. It gains most if it is the loss, inside `grad`.

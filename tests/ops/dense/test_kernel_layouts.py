@@ -40,7 +40,7 @@ def pruned(seed, *shape, zeros=0.9):
 
 
 def panels_by_the_book(kernel, gates, interleave, padding=0):
-    """The packed format as docs/kernel-layouts.md gives it."""
+    """The packed format as docs/formats.md gives it."""
     rows, width = kernel.shape[0], kernel.shape[1] // gates
     per_gate = max(-(-width // 16), 1)
     panels = np.full((gates * per_gate, max(-(-rows // interleave), 1), 16 * interleave), padding, kernel.dtype)
@@ -51,7 +51,7 @@ def panels_by_the_book(kernel, gates, interleave, padding=0):
 
 
 def compressed_by_the_book(kernel):
-    """The compressed format as docs/kernel-layouts.md gives it."""
+    """The compressed format as docs/formats.md gives it."""
     rows, columns = kernel.shape
     mask, values = np.zeros((max(-(-columns // 16), 1), max(rows, 1)), np.uint16), []
     for panel, row, bit in itertools.product(range(len(mask)), range(rows), range(16)):

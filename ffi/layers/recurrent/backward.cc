@@ -58,14 +58,14 @@ class Backward {
   struct Buffers {
     Matrix dh, dc, d_gated_h, d_dropped;                                     // One row for each sequence.
     Matrix da, db, gated_h, gathered, dprojected, dropped, attention_terms;  // One row for each place in a chunk.
-    Matrix da_sums, db_sums;                                                 // One row for each kTermsInSum of a lane's places.
+    Matrix da_sums, db_sums;                                                 // One row for kTermsInSum places.
   };
 
   // The product that ends a phase needs every unit's gradient, so it waits until threads next divide the units.
   struct Pending {
     const Phase* phase = nullptr;
     Index step = 0, place = 0, first = 0, rows = 0;  // `place` is that of the row `first`.
-    Index term = 0;  // And so is this, which counts the places lane by lane.
+    Index term = 0;                                  // And so is this, which counts the places lane by lane.
   };
 
   // Those of the gates that multiply the same operand, if this one is their first.
@@ -210,7 +210,9 @@ class Backward {
       const auto own = [&](const Matrix& buffer, Index first) {
         return buffer.From(first + row, unit).origin.as<float>();
       };
-      const auto sums = [&](const Matrix& buffer) { return buffer.Row((at.term + row) / kTermsInSum).as<float>() + unit; };
+      const auto sums = [&](const Matrix& buffer) {
+        return buffer.Row((at.term + row) / kTermsInSum).as<float>() + unit;
+      };
       const Index position = sequences.Position(at.first + row, at.step), output = position * layer_.hidden + unit;
       if (!layer_.projected)
         sequences.FetchStep(at.first + row, at.step - 1, gradients_.dh + unit, layer_.hidden, units);

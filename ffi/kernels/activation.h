@@ -158,7 +158,7 @@ struct Mish {
 struct Bounded : Activation::Constants {
   static constexpr ActivationTraits kTraits = {"bounded", false, false, true};
   Vec Value(Vec z) const { return AtMost(AtLeast(z, Splat(low)), Splat(high)); }
-  Vec Backward(Vec dy, Vec y) const { return (y > low) & (y < high) ? dy : Vec{}; }
+  Vec Backward(Vec dy, Vec y) const { return ((y > low) & (y < high)) ? dy : Vec{}; }
 };
 
 // factor * (z + offset, between two bounds). Each spelling has slopes of its own there, before the factor.
@@ -167,7 +167,7 @@ struct Clip : Activation::Constants {
   Vec Value(Vec z) const { return AtMost(AtLeast(z + offset, Splat(low)), Splat(high)) * factor; }
   Vec Backward(Vec dy, Vec z) const {
     const Vec u = z + offset, at_bounds = u == low ? Splat(slope_at_low) : u == high ? Splat(slope_at_high) : Vec{};
-    const Vec slope = (u > low) & (u < high) ? Splat(1) : at_bounds;
+    const Vec slope = ((u > low) & (u < high)) ? Splat(1) : at_bounds;
     return slope != 0 ? dy * (slope * factor) : Vec{};
   }
 };

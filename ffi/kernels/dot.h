@@ -184,7 +184,7 @@ constexpr Index kShallowWords = 96;
 
 // The whole float32 tiles of a strip whose sums are so short that setting up each would take up to a fifth of the time.
 // Returns the columns that it has done.
-[[gnu::noinline, gnu::flatten]] Index ShallowStrip(const Dot& dot, Index row) {
+[[gnu::noinline, gnu::flatten, maybe_unused]] Index ShallowStrip(const Dot& dot, Index row) {
   constexpr Index kWidth = kTileVectors * kLanes;
   const Index a_row = dot.a_row, b_word = dot.b_word, b_panel = dot.b_panel, c_row = dot.c_row;
   const Index columns = dot.columns / kWidth * kWidth, bytes = dot.words * kWordBytes;

@@ -31,7 +31,7 @@ struct Factor {
   Vec Times(Vec x, Vec added = Vec{}) const {
     return Fma(real, x, kPairs ? Fma(imaginary, WithinPairs<0, 1>(x), added) : added);
   }
-  Vec Cleared(Vec x) const { return (real == 0) & (imaginary == 0) ? Vec{} : x; }
+  Vec Cleared(Vec x) const { return ((real == 0) & (imaginary == 0)) ? Vec{} : x; }
 };
 
 // Masked loads and stores are slow on some CPUs, and a lone column has nothing to hide that behind.

@@ -11,8 +11,9 @@ namespace {
 constexpr double kTolerance = 2e-5;
 
 void CheckLinear(const Scope& scope, Random& random) {
-  auto [examples, steps, width] = random.Sizes<3>(scope.work / 100);
-  if (random.OneIn(3)) examples = 1, steps = 120 + random.Below(300), width = 1 + random.Below(20);  // Time is cut.
+  auto sizes = random.Sizes<3>(scope.work / 100);
+  if (random.OneIn(3)) sizes = {1, 120 + random.Below(300), 1 + random.Below(20)};  // Time is cut.
+  const Index examples = sizes[0], steps = sizes[1], width = sizes[2];              // Clang 14 captures no binding.
   const bool pairs = random.Coin(), reverse = random.Coin(), varies = steps != 1 && random.Coin();
   const Index parts = 1 + pairs, columns = width * parts, size = examples * steps * columns;
   const Index decays = varies ? size : examples * columns;

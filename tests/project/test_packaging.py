@@ -1,84 +1,76 @@
-"""Each way of installing gives a package that trains a model, in a clean environment outside the checkout."""
+"""Each way of installing gives a command that trains a model, in a clean environment outside the checkout."""
 
+import functools
 import os
 import re
+import shutil
 import subprocess
-import sys
+import tempfile
 import tomllib
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
-TRAINING = """
-import sys
-import jax, numpy as np
-import jax_xsmm as jx
+SCRIPT = Path(__file__).with_name("plain_training.py")
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 
-assert jx.__file__.startswith(sys.prefix), jx.__file__
-rng = np.random.default_rng(0)
-x = rng.standard_normal((32, 4, 6), np.float32)
-weights = [rng.standard_normal(shape, np.float32) / 3 for shape in [(6, 32), (8, 32), (8, 1), (3, 6, 6)]]
+# The oldest Python gets the oldest JAX, and the newest the newest. One wheel serves all from the second.
+OLDEST, STABLE_ABI, NEWEST = "3.11", "3.12", "3.15"
 
-@jax.jit
-@jax.value_and_grad
-def step(weights):
-    _, (_, h) = jx.lstm(x + jx.layer_norm(jx.conv(x, weights[3])) / 8, *weights[:2])
-    return ((jx.dense(jx.batch_norm(h)[0], weights[2]) - x[:, -1, :1]) ** 2).mean()
-
-for layer in "dense", "conv", "recurrent":
-    assert f"jax_xsmm_{layer}_backward" in step.lower(weights).as_text()
-for _ in range(200):
-    loss, gradients = step(weights)
-    weights = [weight - 0.1 * gradient for weight, gradient in zip(weights, gradients)]
-    print(loss)
-"""
+# Any warning fails a build. With the same relative paths in each, ccache compiles the kernels once.
+BUILDING = {"CXXFLAGS": "-Werror", "SKBUILD_BUILD_DIR": "build/package", "CCACHE_BASEDIR": tempfile.gettempdir()}
+BUILDING |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"} if shutil.which("ccache") else {}
 
 
 def run(*command, cwd, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    kept = {name: value for name, value in os.environ.items() if not re.match("PYTHONPATH|JAX_XSMM|XLA_FLAGS", name)}
+    environment = kept | BUILDING | variables
     process = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800)
     assert process.returncode == 0, process.stdout + process.stderr
-    return process.stdout
+    return process
 
 
-def environment_with(directory, *requirements):
-    """The interpreter of a new virtual environment."""
-    run(sys.executable, "-m", "venv", "venv", cwd=directory)
-    python = directory / "venv" / "bin" / "python"
-    run(python, "-m", "pip", "install", *requirements, cwd=directory)
+@pytest.fixture(scope="module")
+def new_environment(tmp_path_factory):
+    """Gives the interpreter of an empty virtual environment."""
+
+    @functools.cache
+    def interpreter(version):
+        folder = tmp_path_factory.mktemp("python")
+        options = "--quiet", "--yes", "--prefix", folder / version, "--channel", "conda-forge"
+        run("micromamba", "create", *options, f"python={version}", cwd=folder)
+        return folder / version / "bin" / "python"
+
+    def make(version):
+        folder = tmp_path_factory.mktemp("environment")
+        run(interpreter(version), "-m", "venv", folder, cwd=folder)
+        return folder / "bin" / "python"
+
+    return make
+
+
+def pip(python, *arguments, **variables):
+    run(python, "-m", "pip", *arguments, cwd=python.parent, **variables)
+
+
+@pytest.fixture(scope="module")
+def tools(new_environment):
+    python = new_environment(STABLE_ABI)
+    pip(python, "install", "abi3audit", "auditwheel", "build", "cibuildwheel", "patchelf")
     return python
 
 
 @pytest.fixture(scope="module")
-def tools(tmp_path_factory):
-    return environment_with(tmp_path_factory.mktemp("tools"), "abi3audit", "auditwheel", "build", "cibuildwheel")
-
-
-def build(tools, kind, directory, compiler="g++"):
-    """Any warning fails the build."""
-    command = tools, "-m", "build", f"--{kind}", "--outdir", directory, CHECKOUT
-    run(*command, cwd=directory, CXX=compiler, CXXFLAGS="-Werror")
-    (built,) = directory.iterdir()
-    return built
-
-
-@pytest.fixture(scope="module")
-def wheel(tools, tmp_path_factory):
-    return build(tools, "wheel", tmp_path_factory.mktemp("wheel"))
-
-
-@pytest.fixture
-def clang_wheel(tools, tmp_path_factory):
-    return build(tools, "wheel", tmp_path_factory.mktemp("clang_wheel"), "clang++")
-
-
-@pytest.fixture(scope="module")
 def sdist(tools, tmp_path_factory):
-    return build(tools, "sdist", tmp_path_factory.mktemp("sdist"))
+    folder = tmp_path_factory.mktemp("sdist")
+    run(tools, "-m", "build", "--sdist", "--outdir", folder, CHECKOUT, cwd=folder)
+    (built,) = folder.iterdir()
+    return built
 
 
 @pytest.fixture
@@ -89,46 +81,81 @@ def git_url():
     return f"git+{CHECKOUT.resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", ["wheel", "clang_wheel", "sdist", "git_url"])
-def test_it_installs_and_trains_a_model(source, request, tmp_path):
-    python = environment_with(tmp_path, request.getfixturevalue(source))
-    first, *_, last = map(float, run(python, "-c", TRAINING, cwd=tmp_path, JAX_XSMM_ALWAYS_NATIVE="1").split())
-    assert last < first / 10
+@pytest.fixture(scope="module")
+def wheel_for(new_environment, tools, sdist, tmp_path_factory):
+    @functools.cache
+    def build(version, compiler):
+        folder = tmp_path_factory.mktemp("wheel")
+        pip(new_environment(version), "wheel", "--no-deps", "--wheel-dir", folder, sdist, CXX=compiler)
+        path = f"{tools.parent}{os.pathsep}{os.environ['PATH']}"
+        run(tools, "-m", "auditwheel", "repair", *folder.iterdir(), cwd=folder, PATH=path)
+        (repaired,) = (folder / "wheelhouse").iterdir()
+        return repaired
+
+    return build
 
 
-def test_the_build_takes_its_own_headers_and_not_those_of_the_environment(tmp_path):
-    python = environment_with(tmp_path, "jax", "nanobind")
-    for header in tmp_path.glob("venv/lib/*/site-packages/*/include/**/*.h"):
+def assert_the_command_trains(python, **variables):
+    def train(*options):
+        process = run(python, *options, SCRIPT, cwd=python.parent, **variables)
+        return np.array(process.stdout.split(), float), process.stderr
+
+    (stock, _), (ours, explanation) = train(), train("-m", "jax_xsmm", "--explain")
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    assert ours[-1] < ours[0] / 10
+    on_kernels, _ = explanation.split("Left to XLA")
+    assert "rnn backward" in on_kernels and "conv backward" in on_kernels, explanation
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+@pytest.mark.parametrize("source", ["sdist", "git_url"])
+def test_the_source_installs_and_trains(source, version, new_environment, request):
+    python = new_environment(version)
+    pip(python, "install", request.getfixturevalue(source))
+    assert_the_command_trains(python)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "compiler", "version"),
+    [(OLDEST, "g++", OLDEST), (OLDEST, "clang++", OLDEST), (STABLE_ABI, "g++", NEWEST)],
+)
+def test_a_manylinux_wheel_installs_and_trains_with_no_compiler(
+    built_for, compiler, version, wheel_for, new_environment
+):
+    wheel, python = wheel_for(built_for, compiler), new_environment(version)
+    assert "-manylinux_" in wheel.name
+    pip(python, "install", "--only-binary=:all:", wheel, PATH=python.parent)
+    assert_the_command_trains(python, PATH=python.parent)
+
+
+def test_the_build_takes_its_own_headers_and_not_those_of_the_environment(new_environment, sdist):
+    python = new_environment(STABLE_ABI)
+    pip(python, "install", "jax", "nanobind")
+    headers = list(python.parents[1].glob("lib/*/site-packages/*/include/**/*.h"))
+    assert headers
+    for header in headers:
         header.write_text("#error This is not the build's header.\n")
-    run(python, "-m", "pip", "install", CHECKOUT, cwd=tmp_path)
-    version = run(python, "-c", "import jax_xsmm; print(jax_xsmm._extension.built_with_jaxlib())", cwd=tmp_path)
-    pins = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
-    assert any(pin.startswith(f"jaxlib=={version.strip()};") for pin in pins)
+    pip(python, "install", sdist)
+    asked = run(python, "-c", "import jax_xsmm; print(jax_xsmm._extension.built_with_jaxlib())", cwd=python.parent)
+    assert any(pin.startswith(f"jaxlib=={asked.stdout.strip()};") for pin in PROJECT["build-system"]["requires"])
 
 
-def test_the_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(tools, wheel):
-    stable = sys.version_info >= (3, 12)
-    assert (
-        "-cp315-abi3-" if sys.version_info >= (3, 15) else "-cp312-abi3-" if stable else "-cp311-cp311-"
-    ) in wheel.name
+@pytest.mark.parametrize(("version", "tag"), [(OLDEST, "-cp311-cp311-"), (STABLE_ABI, "-cp312-abi3-")])
+def test_a_wheel_holds_one_extension_which_from_python_3_12_has_the_stable_abi(version, tag, tools, wheel_for):
+    wheel = wheel_for(version, "g++")
+    assert tag in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     (extension,) = (name for name in names if name.endswith(".so"))
-    assert extension.endswith(".abi3.so") == stable
-    if stable:
+    assert extension.endswith(".abi3.so") == (version == STABLE_ABI)
+    if version == STABLE_ABI:
         run(tools, "-m", "abi3audit", "--strict", wheel, cwd=wheel.parent)
     assert "jax_xsmm/py.typed" in names
     assert all(name.startswith(("jax_xsmm/", "jax_xsmm-")) for name in names)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="auditwheel is for Linux")
-def test_auditwheel_finds_a_manylinux_tag(tools, wheel):
-    report = " ".join(run(tools, "-m", "auditwheel", "show", wheel, cwd=wheel.parent).split())
-    assert re.search(r'consistent with the following platform tag: "manylinux_', report), report
-
-
 @pytest.mark.parametrize(("system", "machine", "tag"), [("linux", "x86_64", "manylinux"), ("macos", "arm64", "macosx")])
 def test_cibuildwheel_plans_one_wheel_for_python_3_11_and_one_for_the_rest(tools, system, machine, tag):
     options = "--print-build-identifiers", "--platform", system, "--archs", machine
-    planned = run(tools, "-m", "cibuildwheel", *options, cwd=CHECKOUT).split()
+    planned = run(tools, "-m", "cibuildwheel", *options, cwd=CHECKOUT).stdout.split()
     assert planned == [f"{python}-{tag}_{machine}" for python in ("cp311", "cp312")]

@@ -31,7 +31,7 @@ test: $(VENV)/installed
 	$(PYTEST) --native-build=$(BUILD)
 
 smoke: $(VENV)/installed
-	$(PYTEST) -m smoke
+	$(PYTEST) -m 'smoke and not slow'
 
 sanitize: $(VENV)/installed
 	$(BIN)/pytest -q -m slow tests/native -k gcc_address

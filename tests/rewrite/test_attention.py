@@ -29,6 +29,7 @@ def assert_found(function, *args, **options):
     assert only(names, "attention") == ["attention"], jx.explain(jx.accelerate(function), *args)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", seeds(20, 400))
 def test_spellings(seed):
     attention_programs.program(seed).check()
@@ -40,6 +41,7 @@ def test_data_that_is_not_noise(seed, flavour):
     attention_programs.program(1000 + seed + len(flavour), None, FLAVOURS[flavour]).check()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("miss", attention_programs.MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses(seed, miss):

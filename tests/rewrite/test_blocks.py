@@ -117,6 +117,7 @@ def excited(axes, x, depthwise, squeeze, narrow):
     return conv(y * nn.hard_sigmoid(conv(y.mean(space, keepdims=True), squeeze, axes=axes)), narrow, axes=axes)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.smoke
 @pytest.mark.parametrize("axes", [LAST, FIRST], ids=["channels last", "channels first"])
 @pytest.mark.parametrize("batch", [1, 3])

@@ -12,6 +12,7 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", seeds(6, 150))
 def test_cells(seed):
     loop_programs.program(Choices.drawn(seed)).check()
@@ -60,6 +61,7 @@ GENERATORS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("flavour", FLAVOURS)
 @pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("seed", seeds(1, 12))

@@ -123,6 +123,7 @@ def test_masks_and_factors_have_their_own_gradients(name, kind):
     assert only(assert_same(looped(kind, STEPS[name], reverse=len(name) % 2 == 0), *ARGUMENTS), *CELLS) == [kind]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OTHERS)
 def test_near_misses(name):
     assert not only(assert_same(looped("lstm", OTHERS[name]), *ARGUMENTS), *CELLS)

@@ -18,7 +18,8 @@ FAST_COMPILING = [
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped.
     FAST_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 
-# Both are read at import, and subprocesses inherit them.
+# These are read at import, and subprocesses inherit them.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = " ".join([*FAST_COMPILING, os.environ.get("XLA_FLAGS", "")])
 os.environ["JAX_XSMM_ALWAYS_NATIVE"] = "1"  # Most test cases are so small that they would compile to plain JAX.
 

@@ -13,6 +13,7 @@ from jax_xsmm._core import activations, arguments
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import FLOAT32, NATIVE_FLOATS
 from jax_xsmm._core.fallback import default_algorithm, falling_back, is_algorithm
+from jax_xsmm._core.placement import platform_of
 from jax_xsmm._ops.dense.native import dense
 from jax_xsmm._rewrite.entry.accelerate import run_rewritten
 
@@ -51,10 +52,16 @@ def precision_reasons(precision: Any = None) -> dict[str, bool]:
     return {"its precision is an algorithm": is_algorithm(precision) or bool(default_algorithm())}
 
 
+def platform_reason() -> str | None:
+    """Elsewhere Flax is faster than the operations, which ask for the highest precision."""
+    return None if (platform := platform_of()) == "cpu" else f"the default device is a {platform.upper()}"
+
+
 def reason_to_stand_aside() -> str | None:
     """Quantisation and LoRA libraries such as Qwix replace JAX's product, or its code, while a model runs."""
     source = getattr(getattr(jax.lax.dot_general, "__code__", None), "co_filename", "")
-    return None if Path(source).is_relative_to(Path(jax.__file__).parent) else "jax.lax.dot_general is patched"
+    is_patched = not Path(source).is_relative_to(Path(jax.__file__).parent)
+    return "jax.lax.dot_general is patched" if is_patched else platform_reason()
 
 
 def fused(activation: Activation) -> tuple[str | None, Callable[[jax.Array], jax.Array]]:

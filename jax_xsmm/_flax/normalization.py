@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_xsmm._core.activations import Activation
 from jax_xsmm._core.arguments import BFLOAT16, FLOAT32
-from jax_xsmm._flax.common import finish, first_reason, fused, on_flax, rewritten_layer
+from jax_xsmm._flax.common import finish, first_reason, fused, on_flax, platform_reason, rewritten_layer
 from jax_xsmm._ops.batch_norm.native import batch_norm, batch_statistics
 from jax_xsmm._ops.batch_norm.statistics import Statistics, merge_across
 
@@ -27,7 +27,7 @@ def row_norm_layer(
     module: Any, stock: Callable[..., jax.Array], x: Any, mask: Any, activation: Activation, reason: str | None = None
 ) -> jax.Array:
     reasons = {"it has a mask": mask is not None, "it has an axis_name": module.axis_name is not None}
-    if reason := reason or first_reason(reasons | epsilon_reasons(module.epsilon)):
+    if reason := reason or platform_reason() or first_reason(reasons | epsilon_reasons(module.epsilon)):
         return finish(on_flax(module, reason, x, lambda: stock(x, mask=mask)), activation)
     return rewritten_layer(lambda: stock(x), activation)
 

@@ -23,11 +23,15 @@ def convolution(module: Any, stock: Callable[[], jax.Array], inputs: Any, activa
     return common.rewritten_layer(stock, activation)
 
 
+def _pooled(stock: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    return stock(*args) if common.platform_reason() else run_rewritten(functools.partial(stock, *args))
+
+
 def max_pool(
     inputs: jax.Array, window_shape: Sequence[int], strides: Sequence[int] | None = None, padding: Any = "VALID"
 ) -> jax.Array:
     """`flax.linen.max_pool`, on the kernels."""
-    return run_rewritten(functools.partial(nn.max_pool, inputs, window_shape, strides, padding))
+    return _pooled(nn.max_pool, inputs, window_shape, strides, padding)
 
 
 def avg_pool(
@@ -38,4 +42,4 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> jax.Array:
     """`flax.linen.avg_pool`, on the kernels."""
-    return run_rewritten(functools.partial(nn.avg_pool, inputs, window_shape, strides, padding, count_include_pad))
+    return _pooled(nn.avg_pool, inputs, window_shape, strides, padding, count_include_pad)

@@ -162,7 +162,7 @@ def test_the_summary_groups_layers_and_gives_their_shares():
 
 
 def _counted(function, *args):
-    return sum(one.multiply_adds for one in findings_in(jax.make_jaxpr(function)(*args), {}))
+    return sum(one.multiply_adds for one in findings_in(jax.make_jaxpr(function)(*args), {}, "cpu"))
 
 
 HEADS, IMAGES = normal(2, 2, 9, 3, 8), normal(3, 2, 6, 8, 8)

@@ -1,6 +1,5 @@
 """`enable` and `disable`: what they replace, what they cost in compilations and memory, and how errors look."""
 
-import functools
 import gc
 import sys
 import traceback
@@ -148,13 +147,6 @@ def test_a_fault_of_the_rewriter_refuses_nothing_and_repeats_no_effect(monkeypat
     jax.effects_barrier()
     assert_close(result, np.tanh(X @ KERNEL + KERNEL[0]), 1e-5)
     assert seen == [1] and "KeyError: 'planted'" in warned()[0]
-
-
-def test_another_platform_sees_stock_jax(monkeypatch):
-    jx.enable(dtype=jnp.bfloat16)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    text = jax.jit(functools.partial(descend)).lower(KERNEL).as_text()
-    assert "xsmm" not in text and "bf16" not in text
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_xsmm._core import arguments
+from jax_xsmm._core.placement import has_accelerator, platform_of
 from jax_xsmm._rewrite.entry.arguments import traced
 from jax_xsmm._rewrite.entry.nnx_models import call_with_models
 from jax_xsmm._rewrite.patterns import PATTERNS
 from jax_xsmm._rewrite.program.graph import Graph
-from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Patterns, Rewriter
+from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Rewriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,12 +35,9 @@ def narrow_type(dtype: DTypeLike | None) -> np.dtype | None:
     return None if narrow == arguments.FLOAT32 else narrow
 
 
-def rewritten_outputs(
-    jaxpr: Any, arrays: Sequence[Any], dtype: np.dtype | None, eager: bool, patterns: Patterns = PATTERNS
-) -> list[Any]:
-    rewriter = Rewriter(patterns, dtype, jax.default_backend() == "cpu", eager)
+def rewritten_outputs(rewriter: Rewriter, jaxpr: Any, arrays: Sequence[Any] = ()) -> list[Any]:
     with jax.named_scope(ACCELERATED):
-        return rewriter.run(Graph.as_written(jaxpr) if eager else Graph.of(jaxpr), arrays)
+        return rewriter.run(Graph.as_written(jaxpr) if rewriter.eager else Graph.of(jaxpr), arrays)
 
 
 def as_arrays(outputs: Sequence[Any]) -> list[Any]:
@@ -49,7 +47,15 @@ def as_arrays(outputs: Sequence[Any]) -> list[Any]:
 
 def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argument: Any) -> Any:
     jaxpr, arrays, with_outputs = traced(function, argument)
-    return with_outputs(as_arrays(rewritten_outputs(jaxpr, arrays, dtype, _is_eager())))
+    eager = _is_eager()
+
+    def outputs(native: bool) -> list[Any]:
+        return as_arrays(rewritten_outputs(Rewriter(PATTERNS, dtype, native, eager), jaxpr, arrays))
+
+    # A tracer does not tell where it will lie, so the choice waits for lowering. But `vmap` refuses a branch's effects.
+    if has_accelerator() and not eager and not jaxpr.effects:
+        return with_outputs(jax.lax.platform_dependent(cpu=lambda: outputs(True), default=lambda: outputs(False)))
+    return with_outputs(outputs(platform_of((arrays, jaxpr.consts) if eager else ()) == "cpu"))
 
 
 def run_rewritten(function: Callable[[], Any], dtype: np.dtype | None = None) -> Any:

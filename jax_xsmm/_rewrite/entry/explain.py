@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_xsmm._core.placement import platform_of
 from jax_xsmm._rewrite.entry.accelerate import JITTED
 from jax_xsmm._rewrite.entry.nnx_models import as_pytree
 from jax_xsmm._rewrite.entry.switch import programs
@@ -52,6 +53,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arrays = {
         i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
     }
+    platform = platform_of(arrays)
     paths: list[str | None] = []
 
     def traced(arrays: dict[int, Any]) -> None:
@@ -64,13 +66,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
         own, args, kwargs = rebuilt()
         paths.extend(map(paths_in([own, *args, *kwargs.values()]).get, map(id, arrays.values())))
-        if programs.enabled is None or type(fn) is JITTED:  # Such a function was jitted before `enable`.
+        # A function of that type was jitted before `enable`.
+        if programs.enabled is None or platform != "cpu" or type(fn) is JITTED:
             call()
         else:
             programs.run_program(programs.title_of(fn), programs.enabled, call, call)
 
     jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
-    findings = findings_in(jaxpr, dict(zip(jaxpr.invars, paths)))
+    findings = findings_in(jaxpr, dict(zip(jaxpr.invars, paths)), platform)
     explanation = Explanation(_entry(one) for one in findings if one.verdict is not Verdict.UNLISTED)
     explanation.summary = summarise(findings) if findings else ""
     return explanation

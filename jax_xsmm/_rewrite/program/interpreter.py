@@ -41,7 +41,7 @@ def _note_of(declined: Declined) -> str:
 class Rewriter:
     patterns: Patterns
     dtype: np.dtype | None  # That float32 products are to be computed in.
-    native: bool  # Whether the program will run on a CPU.
+    native: bool = True  # Whether the program will run on a CPU.
     eager: bool = False  # Whether it runs operation by operation. A new function would then be compiled at each call.
     made: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # From constants, by patterns.
     _relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)

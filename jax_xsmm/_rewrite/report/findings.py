@@ -59,6 +59,7 @@ class _Surroundings:
     """Of a jaxpr, or of an equation."""
 
     origins: Origins
+    platform: str
     scopes: tuple[str, ...] = ()
     stack: str = ""  # The scopes, with the transformations round them.
     repeats: float = 1  # A `while_loop` counts as one step.
@@ -110,21 +111,21 @@ def _weights(equation: Any, origins: Origins) -> str | None:
     return next(filter(None, map(origins.of, candidates)), None)
 
 
-def _of_pass(step: Pass, inputs: list[Any]) -> Finding:
+def _of_pass(step: Pass, inputs: list[Any], platform: str) -> Finding:
     sides = dict(zip(step.inputs, inputs)), step.specs(inputs)
     arrays = " -> ".join(", ".join(f"{name} {describe(array)}" for name, array in side.items()) for side in sides)
     features = step.operation.features(step.members(inputs)) if isinstance(step, Forward) else ()
-    return Finding(step.title, arrays, *_where_it_runs(step, inputs), features)
+    return Finding(step.title, arrays, *_where_it_runs(step, inputs, platform), features)
 
 
-def _where_it_runs(step: Pass, inputs: list[Any]) -> tuple[Verdict, str]:
-    if (platform := jax.default_backend()) != "cpu":
+def _where_it_runs(step: Pass, inputs: list[Any], platform: str) -> tuple[Verdict, str]:
+    if platform != "cpu":
         return Verdict.LEFT, f"fallback: jx.reference, as the platform is {platform}"
     meshes = [array.sharding.mesh for array in inputs]
     if reason := step.reason_to_leave(inputs, max(1 if mesh.manual_axes else mesh.size for mesh in meshes)):
         return Verdict.LEFT, f"XLA: {reason}"
     if isinstance(step, Tangent):
-        inside = _findings(jax.make_jaxpr(step.by_rules)(*inputs), _Surroundings(Origins({})))
+        inside = _findings(jax.make_jaxpr(step.by_rules)(*inputs), _Surroundings(Origins({}), platform))
         if product := next((one for one in inside if one.verdict is Verdict.NATIVE), None):
             return Verdict.NATIVE, f"products {product.reason}, and the rest in XLA"
         return Verdict.LEFT, "XLA: from what the forward pass saved"
@@ -152,7 +153,7 @@ def _of_equation(equation: Any, here: _Surroundings) -> Iterator[Finding]:
             name, reason = note.split(": ", 1)
             yield Finding(name, arrays, Verdict.MISSED, f"near miss: {reason}")
     if equation.primitive in PRIMITIVES:
-        yield _of_pass(equation.params["step"], inputs)
+        yield _of_pass(equation.params["step"], inputs, here.platform)
     elif primitive == "name" and equation.params["name"].startswith(FALLBACK):
         _, name, arrays, reason = equation.params["name"].split("\n")
         yield Finding(name, arrays, Verdict.LEFT, f"fallback: {reason}")
@@ -167,6 +168,13 @@ def _of_equation(equation: Any, here: _Surroundings) -> Iterator[Finding]:
     elif primitive in _PRODUCTS:
         where = f" in {equation.source_info.name_stack}" if equation.source_info.name_stack else ""
         yield Finding(primitive, arrays, Verdict.LEFT, f"XLA: a product{where} that is no layer of ours")
+
+
+def _bodies_that_run(equation: Any, platform: str) -> list[Any]:
+    """Of a `platform_dependent`, one. Its last branch is for any platform that it does not name."""
+    if not (platforms := equation.params.get("branches_platforms")):
+        return bodies_of(equation)
+    return [bodies_of(equation)[next((i for i, names in enumerate(platforms) if platform in (names or ())), -1)]]
 
 
 def _findings(jaxpr: Any, outer: _Surroundings) -> Iterator[Finding]:
@@ -186,13 +194,13 @@ def _findings(jaxpr: Any, outer: _Surroundings) -> Iterator[Finding]:
             if here.is_backward_pass_that_accelerate_was_given and equation.primitive is not backward_p:
                 yield Finding("backward pass", "", Verdict.ADVICE, _TOO_LATE)
         here.origins.follow(equation)
-        for body in bodies_of(equation):
+        for body in _bodies_that_run(equation, here.platform):
             yield from _findings(body, here.inside(equation, body))
 
 
-def findings_in(jaxpr: Any, paths: Mapping[Any, str | None]) -> list[Finding]:
+def findings_in(jaxpr: Any, paths: Mapping[Any, str | None], platform: str) -> list[Finding]:
     """In the order met, with any advice last and once. `paths` are those of some of the jaxpr's own variables."""
-    found = list(_findings(jaxpr, _Surroundings(Origins(paths))))
+    found = list(_findings(jaxpr, _Surroundings(Origins(paths), platform)))
     layers: dict[str, set[str]] = collections.defaultdict(set)
     for one in found:
         layers[one.scope] |= {one.weights.rpartition("/")[0]} if one.weights else set()

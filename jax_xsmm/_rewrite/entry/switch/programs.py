@@ -24,7 +24,8 @@ from jax_xsmm._rewrite.entry.accelerate import as_arrays, rewritten_outputs
 from jax_xsmm._rewrite.entry.arguments import is_tracer, traced_closure
 from jax_xsmm._rewrite.entry.switch import internals
 from jax_xsmm._rewrite.entry.switch.internals import Fate
-from jax_xsmm._rewrite.patterns import PATTERNS_OF_PROGRAMS
+from jax_xsmm._rewrite.patterns import PATTERNS, PATTERNS_OF_PROGRAMS
+from jax_xsmm._rewrite.program.interpreter import Rewriter
 from jax_xsmm._rewrite.report.findings import findings_in
 from jax_xsmm._rewrite.report.places import paths_in
 from jax_xsmm._rewrite.report.summary import summarise
@@ -86,7 +87,7 @@ def run_loss(call: Callable[[], Any]) -> Any:
             _trace_of_loss.reset(token)
 
     jaxpr, with_outputs = traced_closure(noted)
-    return with_outputs(as_arrays(rewritten_outputs(jaxpr, [], _tracing.value.dtype, eager=False)))
+    return with_outputs(as_arrays(rewritten_outputs(Rewriter(PATTERNS, _tracing.value.dtype), jaxpr)))
 
 
 def is_right_in_loss() -> bool:
@@ -123,8 +124,8 @@ def _rewritten(call: Callable[[], Any], settings: Settings) -> tuple[Any, Callab
         jaxpr, with_outputs = traced_closure(call)
     if any(map(internals.has_escaped, jaxpr.consts)):  # JAX would complain only when the program runs.
         raise jax.errors.UnexpectedTracerError("a tracer is among the program's constants")
-    outputs = jax.make_jaxpr(lambda: rewritten_outputs(jaxpr, [], settings.dtype, eager, PATTERNS_OF_PROGRAMS))
-    return outputs(), with_outputs
+    rewriter = Rewriter(PATTERNS_OF_PROGRAMS, settings.dtype, eager=eager)
+    return jax.make_jaxpr(lambda: rewritten_outputs(rewriter, jaxpr))(), with_outputs
 
 
 def _reason(error: Exception) -> str:
@@ -137,7 +138,7 @@ def _reason(error: Exception) -> str:
 
 def _explain(name: str, jaxpr: Any, arguments: Sequence[Any]) -> None:
     paths = map(paths_in(arguments).get, map(id, jaxpr.consts))
-    findings = findings_in(jaxpr, dict(zip(jaxpr.jaxpr.constvars, paths)))
+    findings = findings_in(jaxpr, dict(zip(jaxpr.jaxpr.constvars, paths)), "cpu")
     if findings and _is_news(text := f"jax_xsmm explains {name}:\n{summarise(findings)}\n"):
         print(text, file=sys.stderr)
 
@@ -146,8 +147,6 @@ def run_program(
     name: str, settings: Settings, call: Callable[[], Any], stock: Callable[[], Any], arguments: Sequence[Any] = ()
 ) -> Any:
     """What `stock` gives. `call` is the same, but can run in a trace of its own. The arguments only name its layers."""
-    if jax.default_backend() != "cpu":
-        return stock()
     try:
         jaxpr, with_outputs = _rewritten(call, settings)
     except Exception as error:

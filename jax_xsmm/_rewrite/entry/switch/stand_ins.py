@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from jax_xsmm._core.placement import platform_of
 from jax_xsmm._rewrite.entry.arguments import is_tracer
 from jax_xsmm._rewrite.entry.nnx_models import in_this_trace
 from jax_xsmm._rewrite.entry.switch import internals, programs
@@ -117,10 +118,10 @@ class _Program:
 class _Staged:
     """What `jit` or `pmap` gives. Called from plain Python, it is the program. Inside any trace it is JAX's own."""
 
-    __slots__ = "_stock", "_function", "_stage", "_programs", "__dict__", "__weakref__"
+    __slots__ = "_stock", "_function", "_stage", "_options", "_programs", "__dict__", "__weakref__"
 
-    def __init__(self, function: Function, stage: Callable[[Function], Any]) -> None:
-        self._stock, self._function, self._stage = stage(function), function, stage
+    def __init__(self, function: Function, stage: Callable[[Function], Any], options: dict[str, Any]) -> None:
+        self._stock, self._function, self._stage, self._options = stage(function), function, stage, options
         self._programs: dict[Settings, Any] = {}
         vars(self).update(vars(self._stock))
         vars(self).pop("lower", None)  # `pmap` keeps its own there.
@@ -132,15 +133,22 @@ class _Staged:
             self._programs[settings] = self._stage(_Program.of(self._function, settings))
         return self._programs[settings]
 
+    def _chosen_for(self, args: Any, kwargs: Any) -> Any:
+        """JAX reuses a trace on any device, so each call must look where its arguments are."""
+        if (chosen := self._chosen()) is self._stock:
+            return chosen
+        platform = self._options.get("backend") or platform_of(self._options, args, kwargs)
+        return chosen if platform == "cpu" else self._stock
+
     @_unseen
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._chosen()(*args, **kwargs)
+        return self._chosen_for(args, kwargs)(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._chosen().lower(*args, **kwargs)
+        return self._chosen_for(args, kwargs).lower(*args, **kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._stock if internals.is_exporting() else self._chosen()).trace(*args, **kwargs)
+        return (self._stock if internals.is_exporting() else self._chosen_for(args, kwargs)).trace(*args, **kwargs)
 
     def clear_cache(self) -> None:
         for staged in self._stock, *self._programs.values():
@@ -184,7 +192,7 @@ def staging(transformation: Function) -> Function:
             own, named = _replaced(args, kwargs, 0, "fun", function)
             return transformation(*own, **named)
 
-        return _Staged(function, stage)
+        return _Staged(function, stage, {name: value for name, value in kwargs.items() if name != "fun"})
 
     return stand_in
 
@@ -244,6 +252,8 @@ def looping(loop: Function, body: tuple[int, str]) -> Function:
         settings, now = programs.enabled, fate()
         if settings is None or now not in RUNS_NOW or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return loop(*args, **kwargs)
+        if platform_of(args, kwargs) != "cpu":
+            return loop(*args, **kwargs)
         if now is Fate.DIFFERENTIATED:
             call = functools.partial(loop, *args, **kwargs)
             return programs.run_program(loop.__name__, settings, call, call)
@@ -261,7 +271,7 @@ def convolving(convolve: Function) -> Function:
         args, kwargs = structure.unflatten(options)
         return convolve(lhs, rhs, *args, **kwargs)
 
-    staged = _Staged(convolution, functools.partial(_JIT, static_argnums=(2, 3)))
+    staged = _Staged(convolution, functools.partial(_JIT, static_argnums=(2, 3)), {})
 
     @_unseen
     def stand_in(lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,7 @@ void HandleConvChain(Call& call) {
   double work = 0;
   for (size_t index = 0; index < numbers.size() / kNumbersPerLayer; ++index) {
     const std::span<const int64_t> own = numbers.subspan(index * kNumbersPerLayer, kNumbersPerLayer);
-    const std::string suffix = "_" + std::to_string(index);
+    const std::string suffix = '_' + std::to_string(index);
     const Size rows, columns, inputs, outputs;
     const Array kernel = call.Operand("kernel" + suffix, kFloat32, {rows, columns, inputs, outputs});
     const auto per_channel = [&](const char* name) {

@@ -88,7 +88,7 @@ class ConvCall : public WindowCall {
   }
 
  private:
-  const Size inputs_;
+  const Size inputs_{};
 };
 
 // The attribute "window" has its size on each axis.

@@ -1,5 +1,7 @@
 """Where a program will run, as far as that can be told before it is lowered."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,12 @@ def _platform_named_by(leaf: Any) -> str | None:
     return leaf.platform if isinstance(leaf, jax.Device) else None
 
 
+def _leaves(trees: tuple[Any, ...]) -> Iterator[Any]:
+    for tree in trees:
+        with contextlib.suppress(Exception):  # A static argument need not flatten. If another fails, JAX will say so.
+            yield from jax.tree.leaves(tree)
+
+
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
@@ -25,5 +33,5 @@ def platform_of(*placed: Any) -> str:
     if not has_accelerator():
         return "cpu"
     default = jax.default_device.value or jax.default_backend()
-    named = filter(None, map(_platform_named_by, jax.tree.leaves(placed)))
+    named = filter(None, map(_platform_named_by, _leaves(placed)))
     return next(named, default if isinstance(default, str) else default.platform)

@@ -3,6 +3,7 @@
 With `JAX_PLATFORMS=cuda,cpu` the GPU is real. Otherwise JAX only says that it has one.
 """
 
+import enum
 import functools
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 from jax.experimental import io_callback
 from rewrite.checks import KERNEL, XS, X
 from support import assert_close, targets
@@ -127,6 +129,44 @@ def test_a_function_with_effects_can_be_mapped_and_follows_the_default_device():
         assert ran_on_kernels(mapped, np.stack([KERNEL] * 2))[1]
     jax.effects_barrier()
     assert len(seen) == 4
+
+
+def logging_its_cotangent(log):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, dy: (log(dy), (dy,))[1])
+    return function
+
+
+def logging_by_custom_gradient(log):
+    return jax.custom_gradient(lambda x: (x, lambda dy: (log(dy), dy)[1]))
+
+
+def logging_its_point(log):
+    function = jax.custom_jvp(lambda x: x)
+    function.defjvp(lambda xs, dxs: (log(*xs), (*xs, *dxs))[1])
+    return jax.jit(function)
+
+
+@pytest.mark.parametrize("rule", [logging_its_cotangent, logging_by_custom_gradient, logging_its_point])
+def test_a_rule_with_effects_can_be_mapped(rule):
+    seen = []
+    function = rule(functools.partial(io_callback, seen.append, None))
+    gradients = jax.jit(jax.vmap(jax.grad(jx.accelerate(lambda x: function(x) ** 2))))(np.float32([1, 2]))
+    jax.effects_barrier()
+    assert list(gradients) == [2, 4] and len(seen) == 2
+
+
+def test_jaxs_own_rules_leave_the_choice_to_lowering():
+    step = jax.jit(jax.grad(jx.accelerate(lambda kernel: loss(jax.nn.relu(kernel) + jax.nn.softplus(kernel)))))
+    assert ran_on_kernels(step, jax.device_put(KERNEL, CPU))[1]
+
+
+def test_static_arguments_are_not_taken_for_pytrees():
+    jx.enable()
+    x = jax.device_put(X, CPU)
+    assert jx.accelerate(jax.jit(lambda x, rows: x[:rows], static_argnums=1))(x, 2).shape == X[:2].shape
+    unsortable = FrozenDict(dict.fromkeys(enum.Enum("Key", "A B"), 1))
+    assert np.array_equal(jax.jit(lambda _, x: x, static_argnums=0)(unsortable, x), X)
 
 
 @pytest.mark.parametrize("way", ["enable", "accelerate"])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -14,7 +15,7 @@ from jax_xsmm._core.placement import has_accelerator, platform_of
 from jax_xsmm._rewrite.entry.arguments import traced
 from jax_xsmm._rewrite.entry.nnx_models import call_with_models
 from jax_xsmm._rewrite.patterns import PATTERNS
-from jax_xsmm._rewrite.program.graph import Graph
+from jax_xsmm._rewrite.program.graph import Graph, bodies_of, opened, primitive_of
 from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Rewriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +46,19 @@ def as_arrays(outputs: Sequence[Any]) -> list[Any]:
     return [one if isinstance(one, jax.Array | jax.core.Tracer) else jax.device_put(one) for one in outputs]
 
 
+def _may_have_effects(jaxpr: Any) -> bool:
+    """Those of a derivative's rule do not show until it is traced. The rules of JAX's own activations have none."""
+
+    def has_users_rule(equation: Any) -> bool:
+        name, files = primitive_of(equation).lower(), (body.debug_info.func_filename for body in bodies_of(equation))
+        is_jaxs = "jvp" in name and any(Path(file or "").is_relative_to(Path(jax.__file__).parent) for file in files)
+        return name.startswith("custom") and not is_jaxs
+
+    equations = opened(jaxpr)[0].eqns
+    inner = (body for equation in equations for body in bodies_of(equation))
+    return bool(jaxpr.effects) or any(map(has_users_rule, equations)) or any(map(_may_have_effects, inner))
+
+
 def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argument: Any) -> Any:
     jaxpr, arrays, with_outputs = traced(function, argument)
     eager = _is_eager()
@@ -53,7 +67,7 @@ def _call_rewritten(dtype: np.dtype | None, function: Callable[[Any], Any], argu
         return as_arrays(rewritten_outputs(Rewriter(PATTERNS, dtype, native, eager), jaxpr, arrays))
 
     # A tracer does not tell where it will lie, so the choice waits for lowering. But `vmap` refuses a branch's effects.
-    if has_accelerator() and not eager and not jaxpr.effects:
+    if has_accelerator() and not eager and not _may_have_effects(jaxpr):
         return with_outputs(jax.lax.platform_dependent(cpu=lambda: outputs(True), default=lambda: outputs(False)))
     return with_outputs(outputs(platform_of((arrays, jaxpr.consts) if eager else ()) == "cpu"))
 

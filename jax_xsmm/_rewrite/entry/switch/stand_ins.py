@@ -137,7 +137,8 @@ class _Staged:
         """JAX reuses a trace on any device, so each call must look where its arguments are."""
         if (chosen := self._chosen()) is self._stock:
             return chosen
-        platform = self._options.get("backend") or platform_of(self._options, args, kwargs)
+        backend = self._options.get("backend")
+        platform = getattr(backend, "platform", backend) or platform_of(self._options, *args, *kwargs.values())
         return chosen if platform == "cpu" else self._stock
 
     @_unseen

@@ -6,7 +6,7 @@ import jaxlib.version
 
 from jax_xsmm import _extension
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # A handler that is built on a newer header would stop jaxlib's whole CPU backend from starting.
 _built_with = _extension.built_with_jaxlib()

@@ -48,10 +48,18 @@ void BackThroughBlock(const Backend& backend, const Epilogue& steps, const Epilo
     double dscale[kLongestRow], dbias[kLongestRow];
     std::fill_n(dscale, to.dscale ? joined * columns : 0, 0), std::fill_n(dbias, to.dbias ? joined * columns : 0, 0);
     const auto join = [&](Matrix matrix) { return matrix.From(0, 0, joined); };
-    backend.epilogue_gradient(Joined(steps, joined, columns).steps,
-                              {join(to.dy), join(to.dsums), join(to.dresidual), join(to.dgate),
-                               to.dscale ? dscale : nullptr, to.dbias ? dbias : nullptr},
-                              rows / joined, joined * columns);
+    const Joined long_rows(steps, joined, columns);
+    const EpilogueGradients to_long_rows{join(to.dy),
+                                         join(to.dsums),
+                                         join(to.dresidual),
+                                         join(to.dgate),
+                                         to.dscale ? dscale : nullptr,
+                                         to.dbias ? dbias : nullptr};
+    // A lone column's gradient is one number, which may nearly cancel. Row by row, the kernel sums in float64 alone.
+    const Index band = columns == 1 ? 1 : rows / joined;
+    for (Index row = 0; row < rows / joined; row += band) {
+      backend.epilogue_gradient(long_rows.steps.From(row, 0), to_long_rows.From(row, 0), band, joined * columns);
+    }
     for (const auto& [total, sums] : {std::pair{to.dscale, dscale}, std::pair{to.dbias, dbias}}) {
       for (Index row = 0; row < joined && total; ++row) {
         for (Index column = 0; column < columns; ++column) total[column] += sums[row * columns + column];

@@ -132,6 +132,12 @@ def test_filters_of_one_channel(seed, backend):
     check(*one_channel(seed), jnp.bfloat16 if seed % 5 == 2 else jnp.float32, (None, "relu")[seed % 3 == 1], 4e-6)
 
 
+def test_the_bias_of_one_channel_keeps_small_terms_among_those_that_cancel(backend):
+    dy = np.repeat(np.float32([1e8, 1, -1e8, 1]), 1024).reshape(1, -1, 1)
+    dbias = run_native(jax.grad(lambda bias: (jx.conv(dy, jnp.ones((3, 1, 1)), bias) * dy).sum()), jnp.zeros(1))
+    assert dbias == 2048
+
+
 def test_a_stride_that_skips_pixels():
     dx, dkernel = run_native(
         jax.grad(lambda x, kernel: jx.conv(x, kernel, strides=2).sum(), (0, 1)),

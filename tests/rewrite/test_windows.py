@@ -99,7 +99,7 @@ def test_mapped(case, place, kernels):
     if place == "step":
         step = mapped(jax.grad(lambda *args: function(*args).sum(), (0, 1, 2)))
         assert_alike(jx.accelerate(step)(*args), jax.jit(step)(*args))
-        assert not left(jx.accelerate(step), *args)
+        assert [entry.name for entry in left(jx.accelerate(step), *args)] == ["backward pass"]  # Only the advice.
     elif place == "inside":
         assert assert_same(mapped(function), *args) == ["conv"]
     else:

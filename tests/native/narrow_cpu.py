@@ -18,24 +18,17 @@ def load_extension_alone():
 
 def compare_every_target():
     import jax
-    import numpy as np
+    from support import assert_close, targets
+    from support.every_target import LATER_STEPS, inputs, training_step
 
     import jax_xsmm as jx
 
-    def loss(ops, x, kernel, gates):
-        y, _ = ops.batch_norm(ops.dense(x, kernel, activation="gelu"), activation="tanh")
-        y = ops.conv(ops.layer_norm(y), gates[:, :63].reshape(3, 21, 21))
-        y = ops.avg_pool(ops.max_pool(y, (2,), 1), (2,), 1)
-        h, _ = ops.lstm(y, gates, gates)
-        return (ops.brgemm(h, h.mT) ** 2).mean()
-
-    random = np.random.default_rng(0)
-    arrays = [random.standard_normal(shape, np.float32) / 3 for shape in [(3, 5, 19), (19, 21), (21, 84)]]
-    step = jax.value_and_grad(loss, (1, 2, 3))
-    ours, theirs = (jax.jit(step, static_argnums=0).lower(ops, *arrays).compile() for ops in (jx, jx.reference))
-    assert all(f'"jax_xsmm_{target}"' in ours.as_text() for target in extension.targets())
-    for actual, expected in zip(jax.tree.leaves(ours(*arrays)), jax.tree.leaves(theirs(*arrays))):
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    called = set()
+    for step, operands in [(training_step, inputs), *LATER_STEPS.values()]:
+        ours = jax.jit(step(jx)).lower(*operands()).compile()
+        assert_close(ours(*operands()), jax.jit(step(jx.reference))(*operands()), 1e-4)
+        called.update(targets(ours))
+    assert called == set(extension.targets())
 
 
 extension = load_extension_alone()

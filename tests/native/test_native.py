@@ -174,5 +174,6 @@ def test_program_on_narrow_cpu(program, cpu, isa):
 @x86_only
 @narrow_cpus
 def test_extension_on_narrow_cpu(cpu, isa):
-    output = run(tool("qemu-x86_64"), "-cpu", cpu, sys.executable, SOURCE / "narrow_cpu.py")
+    environment = os.environ | {"PYTHONPATH": str(SOURCE.parent)}
+    output = run(tool("qemu-x86_64"), "-cpu", cpu, sys.executable, SOURCE / "narrow_cpu.py", env=environment)
     assert f"passed on {isa}\n" in output

@@ -10,27 +10,10 @@ import numpy as np
 import pytest
 from support import assert_close, buffers, normal, run_native, targets, wide
 from support.every_target import (
+    LATER_STEPS,
     SPARSE,
-    attention_inputs,
-    attention_step,
-    blocks_inputs,
-    blocks_step,
-    epilogue_inputs,
-    epilogue_step,
     inputs,
-    random_inputs,
-    random_step,
-    row_norm_inputs,
-    row_norm_step,
-    scans_inputs,
-    scans_step,
-    shared_input_step,
-    shift_step,
-    tangent_inputs,
-    tangent_step,
     training_step,
-    window_inputs,
-    window_step,
 )
 
 import jax_xsmm as jx
@@ -45,18 +28,6 @@ SAVED_PROGRAM = Path(__file__).parents[1] / "data" / "training_step_v1.jaxexport
 SAVED_NUMBERS = SAVED_PROGRAM.with_suffix(".npz")
 SAVED_SERVING = SAVED_PROGRAM.with_name("serving_v1.jaxexport")
 SAVED_LATER_BUFFERS = SAVED_PROGRAM.with_name("later_buffers_v2.jaxexport")
-LATER_STEPS = {
-    "random_bits_v1": (random_step, random_inputs),
-    "windows_v1": (window_step, window_inputs),
-    "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
-    "epilogues_v1": (epilogue_step, epilogue_inputs),
-    "shifts_v1": (shift_step, epilogue_inputs),
-    "shared_input_v1": (shared_input_step, epilogue_inputs),
-    "attention_v1": (attention_step, attention_inputs),
-    "blocks_v1": (blocks_step, blocks_inputs),
-    "scans_v1": (scans_step, scans_inputs),
-    "tangents_v1": (tangent_step, tangent_inputs),
-}
 TOLERANCE = 2e-5
 
 

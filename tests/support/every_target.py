@@ -238,3 +238,18 @@ def blocks_step(ops):
 
 def blocks_inputs():
     return waves((2, 3, 5, 4), (1, 1, 4, 6), (3, 2, 1, 6), (1, 1, 6, 4), (6,))
+
+
+# By the names of their exports in data/.
+LATER_STEPS = {
+    "random_bits_v1": (random_step, random_inputs),
+    "windows_v1": (window_step, window_inputs),
+    "row_norms_and_cells_v1": (row_norm_step, row_norm_inputs),
+    "epilogues_v1": (epilogue_step, epilogue_inputs),
+    "shifts_v1": (shift_step, epilogue_inputs),
+    "shared_input_v1": (shared_input_step, epilogue_inputs),
+    "attention_v1": (attention_step, attention_inputs),
+    "blocks_v1": (blocks_step, blocks_inputs),
+    "scans_v1": (scans_step, scans_inputs),
+    "tangents_v1": (tangent_step, tangent_inputs),
+}

@@ -12,6 +12,38 @@ namespace {
 // as wide as a cache line, if the registers allow.
 constexpr int kDepthwiseVectors = kLanes < kPanel ? 2 : 1, kDepthwisePixels = kLanes < kPanel ? 6 : 8;
 
+// Calls body(taps, step) with those of the run.
+[[gnu::always_inline]] inline void WithShapeOf(const TapRun& run, auto body) {
+  if (run.step == 1) {
+    run.taps == 3   ? body(Count<3>{}, Count<1>{})
+    : run.taps == 2 ? body(Count<2>{}, Count<1>{})
+                    : body(Count<1>{}, Count<1>{});
+  } else {
+    run.taps == 3 ? body(Count<3>{}, Count<2>{}) : body(Count<2>{}, Count<2>{});
+  }
+}
+
+// Cuts a line into blocks of even length.
+inline void WeighInBlocks(const DepthwiseLine& line, void (*weigh)(const DepthwiseLine&, Index, Index, Index)) {
+  for (Index blocks = CeilDiv(line.pixels, kDepthwisePixels), first = 0; blocks; --blocks) {
+    const Index pixels = CeilDiv(line.pixels - first, blocks);
+    weigh(line, first, pixels, first * line.channels);
+    first += pixels;
+  }
+}
+
+// Adds one vector of a run's pixels to every output that reads it.
+template <int kStep, int kTaps, int kPixels, int kVectors>
+[[gnu::always_inline]] inline void AddColumn(Vec (&sums)[kPixels][kVectors], int v, int column, Vec x,
+                                             const Vec (&weights)[kTaps]) {
+#pragma GCC unroll 3
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const int pixel = (column - tap) / kStep;
+    if (column < tap || (column - tap) % kStep || pixel >= kPixels) continue;
+    sums[pixel][v] = AddProduct(sums[pixel][v], x, weights[tap]);
+  }
+}
+
 template <int kTaps, int kStep, int kPixels, int kVectors>
 [[gnu::always_inline]] inline void AddRun(const TapRun& run, Index weights_stride, Index first, Index channel,
                                           auto load, auto lanes, Vec (&sums)[kPixels][kVectors]) {
@@ -25,13 +57,7 @@ template <int kTaps, int kStep, int kPixels, int kVectors>
     for (int tap = 0; tap < kTaps; ++tap) weights[tap] = LoadFloats(own + tap * weights_stride, lanes);
 #pragma GCC unroll 32
     for (int column = 0; column < (kPixels - 1) * kStep + kTaps; ++column) {
-      const Vec x = load({const_cast<void*>(pixels[column])}, channel, lanes);
-#pragma GCC unroll 3
-      for (int tap = 0; tap < kTaps; ++tap) {
-        const int pixel = (column - tap) / kStep;
-        if (column < tap || (column - tap) % kStep || pixel >= kPixels) continue;
-        sums[pixel][v] = AddProduct(sums[pixel][v], x, weights[tap]);
-      }
+      AddColumn<kStep>(sums, v, column, load({const_cast<void*>(pixels[column])}, channel, lanes), weights);
     }
   }
 }
@@ -50,16 +76,9 @@ template <int kPixels, class Load>
     fetch();
     Vec sums[kPixels][kVectors] = {};
     for (const TapRun* run = runs; run != end; ++run) {
-      const auto add = [&]<int kTaps, int kStep>(Count<kTaps>, Count<kStep>) __attribute__((always_inline)) {
+      WithShapeOf(*run, [&]<int kTaps, int kStep>(Count<kTaps>, Count<kStep>) __attribute__((always_inline)) {
         AddRun<kTaps, kStep>(*run, weights_stride, first, channel, Load{}, lanes, sums);
-      };
-      if (run->step == 1) {
-        run->taps == 3   ? add(Count<3>{}, Count<1>{})
-        : run->taps == 2 ? add(Count<2>{}, Count<1>{})
-                         : add(Count<1>{}, Count<1>{});
-      } else {
-        run->taps == 3 ? add(Count<3>{}, Count<2>{}) : add(Count<2>{}, Count<2>{});
-      }
+      });
     }
     if (line.finish) Finish(*line.finish, sums, first, channel, lanes);
 #pragma GCC unroll 8
@@ -75,14 +94,9 @@ template <int kPixels, class Load>
 }
 
 void Weigh(const DepthwiseLine& line) {
-  const auto weigh = line.type == Type::kBf16 ? WeighPixels<kDepthwisePixels, Loader<uint16_t>>
-                     : line.rounds            ? WeighPixels<kDepthwisePixels, Loader<float, true>>
-                                              : WeighPixels<kDepthwisePixels, Loader<float>>;
-  for (Index blocks = CeilDiv(line.pixels, kDepthwisePixels), first = 0; blocks; --blocks) {
-    const Index pixels = CeilDiv(line.pixels - first, blocks);
-    weigh(line, first, pixels, first * line.channels);
-    first += pixels;
-  }
+  WeighInBlocks(line, line.type == Type::kBf16 ? WeighPixels<kDepthwisePixels, Loader<uint16_t>>
+                      : line.rounds            ? WeighPixels<kDepthwisePixels, Loader<float, true>>
+                                               : WeighPixels<kDepthwisePixels, Loader<float>>);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "kernels/dot.h"
 #include "kernels/epilogue.h"
 #include "kernels/expand.h"
+#include "kernels/groups.h"
 #include "kernels/guard.h"
 #include "kernels/images.h"
 #include "kernels/inner.h"
@@ -58,8 +59,8 @@ constexpr VectorKernels kVectorKernels = {
     .count_bits = CountBits,
     .expand = ExpandPanel,
     .draw_bits = DrawBits,
-    .windows = {Weigh, WeightGradient, SumWindow, MaxWindow, Route, Correlate, SumRows, ScaleColumns,
-                TransformForWinograd},
+    .windows = {Weigh, WeightGradient, kLanes, WeighGroups, GroupGradient, SumWindow, MaxWindow, Route, Correlate,
+                SumRows, ScaleColumns, TransformForWinograd},
     .guard = {MeasureTiles, SumMagnitudes, AreFinite, HasWholeColumn},
     .rows = {RowMoments, NormalizeRows, RowGradientSums, RowGradient},
     .attention = {WeighScores, FinishRows, WeighScoresBackward, DotRows, ColumnMaxima, LargestMagnitude},

@@ -25,7 +25,8 @@ struct Window {
   Pointer from = {};         // All of the images.
   Pointer to = {};           // At the first output.
   bool rounds = false;       // Whether float32 is read as bfloat16.
-  float* weights = nullptr;  // [places, channels]
+  float* weights = nullptr;  // [places, group, channels]
+  Index group = 1;           // Channels that are mixed with each other.
   float factor = 1;
   Pointer places = {};  // Of the maxima, uint8 or uint16. For a window with no tap, all ones.
   Upcoming upcoming[2] = {};
@@ -40,13 +41,14 @@ struct TapRun {
   const float* weights;  // Of the first tap.
 };
 
-// Evenly spaced outputs of a depthwise convolution: to = finish(sum of pixels * weights).
+// Evenly spaced outputs of a depthwise or narrowly grouped convolution: to = finish(sum of pixels * weights).
 struct DepthwiseLine {
   const TapRun* runs;
   Index count, pixels, channels;
-  Index weights_stride;  // From one tap of a run to the next.
-  Type type;             // Of the pixels.
-  bool rounds;           // Whether float32 is read as bfloat16.
+  Index group;                         // Channels that are mixed with each other.
+  Index weights_stride, input_stride;  // From one tap of a run to the next, and from one input of a group to the next.
+  Type type;                           // Of the pixels.
+  bool rounds;                         // Whether float32 is read as bfloat16.
   Matrix to;
   const Epilogue* finish;
   Upcoming upcoming[2];
@@ -74,9 +76,13 @@ enum class Winograd {
 struct WindowKernels {
   void (*weigh)(const DepthwiseLine&);
   void (*weight_gradient)(const Window&);  // weights += sum of from * to.
-  void (*sum)(const Window&);              // to = factor * sum of from.
-  void (*max)(const Window&);              // Also writes `places`, laid out like `to`, if that is present.
-  void (*route)(const Window&);            // to = sum of from where `places`, laid out like it, is the tap's.
+  // The same two for groups of several channels. `weigh_groups` reads the rows of its weights in whole vectors.
+  Index widest_group;
+  void (*weigh_groups)(const DepthwiseLine&);
+  void (*group_gradient)(const Window&);  // Row i of a place's weights takes channel i of each group of `to`.
+  void (*sum)(const Window&);             // to = factor * sum of from.
+  void (*max)(const Window&);             // Also writes `places`, laid out like `to`, if that is present.
+  void (*route)(const Window&);           // to = sum of from where `places`, laid out like it, is the tap's.
   // sums[i] += the sum over j < terms of x[i + j] * weights[j], for i < count.
   void (*correlate)(const float* x, const float* weights, Index terms, float* sums, Index count);
   void (*sum_rows)(Matrix from, float* sums, Index rows, Index columns);

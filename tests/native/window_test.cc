@@ -102,6 +102,16 @@ Conv DepthwiseConv(Random& random) {
   return conv;
 }
 
+// Groups that share a vector, fill it, leave some of its lanes empty, or are just too wide for it.
+Conv GroupedConv(Random& random) {
+  Conv conv =
+      random.Coin() ? DepthwiseConv(random) : Conv{AnyGeometry(random, true), 0, 0, 0, random.FloatType(), false};
+  conv.geometry.batch = std::min<Index>(conv.geometry.batch, 2);
+  conv.inputs = conv.outputs = random.Pick({2, 3, 4, 5, 7, 8, 9, 16, 17});
+  conv.groups = 2 + random.Below(40 / conv.inputs);
+  return conv;
+}
+
 // Read in place, and large enough in one way to be cut: long lines, many lines or images, or slabs of the weights.
 Conv InPlaceConv(Random& random, Type compute, int way) {
   Conv conv{{random.Pick({4, 9}), {}}, 1, 4, 13 + random.Below(8), compute, true};
@@ -299,6 +309,7 @@ void TestWindows(const Scope& scope) {
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, FilterConv(random), random.Coin()); });
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, ScatteredConv(random), random.Coin()); });
   ForEachCase(few, [&](Random& random) { CheckConv(few, random, DepthwiseConv(random), random.Coin()); });
+  ForEachCase(few, [&](Random& random) { CheckConv(few, random, GroupedConv(random), random.Coin()); });
   ForEachCase(few, [&](Random& random) { CheckChain(few, random); });
   CheckPaddingIsFree(scope);
   Random random(0);

@@ -52,6 +52,8 @@ inline Vec Divide(Vec a, Vec b) { return a / b; }
 inline Vec AtLeast(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 inline Vec AtMost(Vec x, Vec high) { return _mm256_min_ps(high, x); }
 
+inline Vec Permute(Vec x, Words lanes) { return _mm256_permutevar8x32_ps(x, __m256i(lanes)); }
+
 inline Words Widen(Halves halves) { return Words(_mm256_cvtepu16_epi32(__m128i(halves))); }
 inline Words Widen(Bytes bytes) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)bytes))); }
 inline Halves ToHalves(Words words) {

@@ -66,6 +66,8 @@ inline Vec Divide(Vec a, Vec b) {
 inline Vec AtLeast(Vec x, Vec low) { return _mm512_max_ps(low, x); }
 inline Vec AtMost(Vec x, Vec high) { return _mm512_min_ps(high, x); }
 
+inline Vec Permute(Vec x, Words lanes) { return _mm512_permutexvar_ps(__m512i(lanes), x); }
+
 inline Words Widen(Halves halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
 inline Words Widen(Bytes bytes) { return Words(_mm512_cvtepu8_epi32(__m128i(bytes))); }
 inline Halves ToHalves(Words words) { return Halves(_mm512_cvtepi32_epi16(__m512i(words))); }

@@ -42,6 +42,9 @@ inline Words MultiplyPairs(Words a, Words b) {
 }
 
 inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) { return vqtbl1q_u8(bytes, indices); }
+inline Vec Permute(Vec x, Words lanes) {
+  return Vec(Shuffle(SixteenBytes(x), SixteenBytes(lanes * 0x04040404 + 0x03020100)));
+}
 
 }  // namespace
 }  // namespace jax_xsmm

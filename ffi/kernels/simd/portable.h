@@ -33,6 +33,10 @@ inline Words MultiplyPairs(Words a, Words b) {
   return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16));
 }
 
+inline Vec Permute(Vec x, Words lanes) {
+  return Vec{x[lanes[0] % 4], x[lanes[1] % 4], x[lanes[2] % 4], x[lanes[3] % 4]};
+}
+
 // An index of 0x80 gives zero.
 inline SixteenBytes Shuffle(SixteenBytes bytes, SixteenBytes indices) {
   SixteenBytes shuffled{};

@@ -32,10 +32,12 @@ bool HasOnlyTaps(const Sweep& sweep) {
   return sweep.groups == 1 && width.dilation == 1 && width.input_dilation == 1 && width.window >= kLeastGatheredTaps;
 }
 
-const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initializer_list<Pointer> images) {
+const Method& ChooseMethod(const Backend& backend, const Conv& conv, const Sweep& sweep,
+                           std::initializer_list<Pointer> images) {
   if (sweep.x_scale) return kByPhases;
   if (sweep.inputs == 1 && sweep.outputs == 1)
     return SuitsFilter(sweep) ? kFilter : HasOnlyTaps(sweep) ? kByPhases : kDepthwise;
+  if (HasNarrowGroups(backend, sweep)) return kDepthwise;
   if (ScatteringPays(sweep)) return kScattered;
   const bool float32 = std::all_of(images.begin(), images.end(), [](Pointer one) { return one.type == Type::kF32; });
   return !conv.exact && float32 && conv.compute == Type::kF32 && WinogradPays(sweep) ? kWinograd : kByPhases;
@@ -43,7 +45,7 @@ const Method& ChooseMethod(const Conv& conv, const Sweep& sweep, std::initialize
 
 void Convolve(const Backend& backend, Team& team, const Conv& conv, const Sweep& sweep, const ConvOutput& output) {
   if (sweep.geometry.outputs() == 0 || output.channels == 0) return;
-  ChooseMethod(conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
+  ChooseMethod(backend, conv, sweep, {sweep.x, output.y}).convolve(backend, team, sweep, output);
 }
 
 void BackToSums(const Backend& backend, Team& team, const Conv& conv, const ConvGradients& gradients) {
@@ -102,7 +104,7 @@ void ConvBackward(const Backend& backend, Team& team, const Conv& conv, const Co
   const Index weights = conv.geometry.places() * conv.inputs * conv.groups * conv.outputs;
   if (!gradients.dkernel || weights == 0) return;
   const Sweep sweep = ForwardSweep(conv);
-  ChooseMethod(conv, sweep, {conv.x, dz}).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
+  ChooseMethod(backend, conv, sweep, {conv.x, dz}).kernel_gradient(backend, team, sweep, dz, gradients.dkernel);
 }
 
 double ConvWork(const Conv& conv) {

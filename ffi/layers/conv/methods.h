@@ -54,11 +54,12 @@ constexpr Index kRoundPixels = 1 << 16;
 constexpr Index Rounds(Index pixels, Index parts) { return 1 + pixels / (parts * kRoundPixels); }
 
 extern const Method kByPhases;   // Any convolution.
-extern const Method kDepthwise;  // One input and one output in each group.
+extern const Method kDepthwise;  // One input and one output in each group, or where HasNarrowGroups.
 extern const Method kFilter;     // Where SuitsFilter.
 extern const Method kScattered;  // Where ScatteringPays.
 extern const Method kWinograd;   // Where WinogradPays, on float32 arrays.
 
+bool HasNarrowGroups(const Backend& backend, const Sweep& sweep);
 bool SuitsFilter(const Sweep& sweep);
 bool ScatteringPays(const Sweep& sweep);
 bool WinogradPays(const Sweep& sweep);

@@ -65,6 +65,17 @@ def test_random_layers(seed):
     check(*random_layer(seed), dtype, (None, "relu", "tanh")[seed % 3], precision=HIGHEST)
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(
+    ("groups", "width"), [(9, 2), (7, 3), (8, 4), (5, 4), (3, 6), (3, 8), (2, 11), (3, 16), (2, 24)]
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_narrow_groups(groups, width, dtype, backend):
+    (*image, _), (*window, _, _), options = random_layer(groups * width)
+    shapes = (*image, groups * width), (*window, width, groups * width)
+    check(*shapes, options | {"groups": groups}, dtype, "relu")
+
+
 def test_a_multipliers_gradients_are_added_up_before_they_are_rounded():
     x, dy = jnp.ones((1, 1, 2), jnp.bfloat16), jnp.array([[[1 + 2**-7, 1 + 2**-6] * 2]], jnp.bfloat16)
     kernel = jnp.array([[[1 + 2**-7, -1] * 2]], jnp.bfloat16)
@@ -84,6 +95,7 @@ SAME = {"padding": ((1, 1), (1, 1))}
         ((2, 9, 9, 150), (3, 3, 150, 70), SAME | {"strides": (2, 2)}),
         ((4, 8, 8, 33), (4, 4, 33, 20), {"padding": ((2, 2), (2, 2)), "input_dilation": (2, 2)}),
         ((3, 20, 20, 70), (3, 3, 1, 70), SAME | {"groups": 70}),
+        ((3, 20, 20, 72), (3, 3, 8, 72), SAME | {"groups": 9}),
         ((2, 2, 2, 600), (3, 3, 600, 40), SAME),
     ],
 )

@@ -237,7 +237,23 @@ def test_an_infinity_reaches_only_its_own_taps_of_the_kernels_gradient():
     assert (dkernel[:2, :2, 5] == np.inf).all() and np.isfinite(edited(dkernel, np.s_[:2, :2, 5], 0)).all()
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(1, 1, 1), (2, 2, 2), (3, 13, 1)])
+@pytest.mark.parametrize("width", [2, 4, 8, 16])
+def test_a_nan_stays_in_its_group(width):
+    """Several groups share a vector, so weights of zero between them would let it through."""
+
+    @jax.jit
+    def passes(x, kernel, dy):
+        y, pull = jax.vjp(functools.partial(jx.conv, groups=CHANNELS // width), x, kernel)
+        return y, *pull(dy)
+
+    kernel, spoiled = KERNEL[:, :, :width], edited(X, np.s_[..., width], np.nan)
+    for clean, result in zip(passes(X, kernel, X), passes(spoiled, kernel, spoiled), strict=True):
+        group = np.s_[width : 2 * width]
+        assert np.isnan(result[..., group]).any()
+        np.testing.assert_array_equal(np.delete(result, group, -1), np.delete(clean, group, -1))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(1, 1, 1), (2, 2, 2), (4, 4, 2), (3, 13, 1)])
 def test_millions_of_equal_terms_in_the_kernels_gradient(inputs, outputs, groups):
     """Their rounding errors add up, where random ones would cancel."""
     pixels, kernel = 1 << 22, jnp.zeros((3, inputs // groups, outputs))
@@ -251,7 +267,8 @@ def test_millions_of_equal_terms_in_the_kernels_gradient(inputs, outputs, groups
     np.testing.assert_allclose(gradient(0.7), 0.07 * pixels, rtol=5e-5)
 
 
-@pytest.mark.parametrize("channels", [1, 2])
-def test_a_long_moving_average(channels):
-    x, kernel = jnp.full((40_100, channels), 0.7), jnp.full((40_000, 1, channels), 1 / 40_000)
-    np.testing.assert_allclose(jx.conv(x, kernel, padding="VALID", groups=channels), 0.7, rtol=1e-4)
+@pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 1), (2, 16)])
+def test_a_long_moving_average(groups, width):
+    channels = groups * width
+    x, kernel = jnp.full((40_100, channels), 0.7), jnp.full((40_000, width, channels), 1 / 40_000 / width)
+    np.testing.assert_allclose(jx.conv(x, kernel, padding="VALID", groups=groups), 0.7, rtol=1e-4)

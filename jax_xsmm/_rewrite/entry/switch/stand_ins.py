@@ -251,9 +251,8 @@ def looping(loop: Function, body: tuple[int, str]) -> Function:
     @_unseen
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         settings, now = programs.enabled, fate()
-        if settings is None or now not in RUNS_NOW or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return loop(*args, **kwargs)
-        if platform_of(args, kwargs) != "cpu":
+        is_compiled_now = now in RUNS_NOW and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if settings is None or not is_compiled_now or platform_of(*args, *kwargs.values()) != "cpu":
             return loop(*args, **kwargs)
         if now is Fate.DIFFERENTIATED:
             call = functools.partial(loop, *args, **kwargs)

@@ -56,10 +56,11 @@ class Forward {
     const Index piece = EvenPiece(width, std::min(kLongestLine, CeilDiv(width, cuts))), pieces = CeilDiv(width, piece);
     team.For(sweep_.groups * slabs * sets * lines * pieces, [&](Index task) {
       const auto next = [&](Index count) { return std::exchange(task, task / count) % count; };
+      const Index group = next(sweep_.groups);  // Groups follow each other, while their pixels are in cache.
       const Index first = next(pieces) * piece, line = next(lines), set = next(sets), column = next(slabs) * slab;
       const Index image = batch * set / sets;
       RunLines({image, line / heights, line % heights, first, std::min(piece, width - first), 0},
-               {batch * (set + 1) / sets - image, x_.image, sweep_.geometry.outputs() / batch}, task, column,
+               {batch * (set + 1) / sets - image, x_.image, sweep_.geometry.outputs() / batch}, group, column,
                std::min(slab, sweep_.outputs - column));
     });
   }

@@ -84,6 +84,14 @@ def test_both_sides_of_the_border(name):
         assert_close(compiled(*operands), case.reference(*operands), TOLERANCE)
 
 
+@pytest.mark.parametrize("name", ["dense", "rnn"])
+def test_a_packed_kernel_is_native_sooner_as_plain_jax_would_unpack_it(name):
+    x, kernels = normal(0, 1, 1, 180), [normal(1, 180, 180, scale=0.1)] * (1 if name == "dense" else 2)
+    assert not targets(jax.jit(getattr(jx, name)).lower(x, *kernels).compile())
+    actual = run_native(getattr(jx, name), x, *map(jx.pack, kernels))
+    assert_close(actual, getattr(jx.reference, name)(x, *kernels), TOLERANCE)
+
+
 @pytest.mark.no_kernel
 def test_an_open_size_counts_as_large():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), np.float32)

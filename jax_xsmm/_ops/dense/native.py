@@ -47,7 +47,8 @@ class Dense(FusedLayer):
         return rows, self.kernel.shape[1]
 
     def work(self, operands: Specs) -> float:
-        return product.lone_product_work(operands["x"].shape[0], *self.kernel.shape)
+        rows = operands["x"].shape[0]
+        return product.lone_product_work(rows, *self.kernel.shape) + self.kernel.unpacking_work(operands)
 
     def multiply_adds(self, operands: Specs) -> float:
         return operands["x"].shape[0] * math.prod(self.kernel.shape)

@@ -1,6 +1,7 @@
 """How a kernel in any layout becomes operands of an operation, and back."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from jax_xsmm._ops.kernels.layouts import (
     to_panels,
     unpack,
 )
+
+_WORK_PER_UNPACKED_ELEMENT = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,11 @@ class KernelOperand:
         if self.name in arrays:
             return arrays[self.name]
         return from_mask(arrays[f"{self.name}_mask"], arrays[f"{self.name}_values"], self.shape)
+
+    def unpacking_work(self, operands: Specs) -> float:
+        """What `plain` costs XLA, in multiply-adds. The kernels read any layout as it lies."""
+        is_encoded = self._packed in operands or f"{self.name}_mask" in operands
+        return _WORK_PER_UNPACKED_ELEMENT * math.prod(self.shape) if is_encoded else 0
 
     def tangent(self, moving: Arrays) -> jax.Array | None:
         return self.plain(moving) if self.name in moving or self._packed in moving else None

@@ -68,7 +68,8 @@ class Recurrent(Operation):
         )
 
     def work(self, operands: Specs) -> float:
-        return sum(product.product_work(math.prod(operands["x"].shape[:2]), *kernel.shape) for kernel in self.kernels)
+        rows = math.prod(operands["x"].shape[:2])
+        return sum(product.product_work(rows, *one.shape) + one.unpacking_work(operands) for one in self.kernels)
 
     def multiply_adds(self, operands: Specs) -> float:
         return math.prod(operands["x"].shape[:2]) * sum(math.prod(kernel.shape) for kernel in self.kernels)

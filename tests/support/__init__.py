@@ -22,7 +22,7 @@ def seeded(examples):
 
 
 def wide(tree):
-    return jax.tree.map(lambda array: np.asarray(array).astype(np.float64), tree)
+    return jax.tree.map(lambda array: np.asarray(array).astype(complex if np.iscomplexobj(array) else float), tree)
 
 
 def assert_close(actual, expected, tolerance):

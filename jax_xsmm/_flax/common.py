@@ -53,12 +53,13 @@ def precision_reasons(precision: Any = None) -> dict[str, bool]:
 
 
 def platform_reason() -> str | None:
-    """Elsewhere Flax is faster than the operations, which ask for the highest precision."""
+    """Off the CPU the operations are plain JAX at the highest precision, which Flax does not ask for."""
     return None if (platform := platform_of()) == "cpu" else f"the default device is a {platform.upper()}"
 
 
 def reason_to_stand_aside() -> str | None:
-    """Quantisation and LoRA libraries such as Qwix replace JAX's product, or its code, while a model runs."""
+    """For a layer of any kind but a row norm or a pool."""
+    # Quantisation and LoRA libraries such as Qwix replace JAX's product, or its code, while a model runs.
     source = getattr(getattr(jax.lax.dot_general, "__code__", None), "co_filename", "")
     is_patched = not Path(source).is_relative_to(Path(jax.__file__).parent)
     return "jax.lax.dot_general is patched" if is_patched else platform_reason()

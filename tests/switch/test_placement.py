@@ -156,6 +156,17 @@ def test_a_rule_with_effects_can_be_mapped(rule):
     assert list(gradients) == [2, 4] and len(seen) == 2
 
 
+def test_a_backward_rule_may_write_to_a_ref():
+    @jax.jit
+    def last_cotangent(x):
+        seen = jax.new_ref(jnp.zeros(()))
+        function = jax.custom_vjp(lambda seen, x: x)
+        function.defvjp(lambda seen, x: (x, seen), lambda seen, dy: (seen.set(dy), (None, dy))[1])
+        return jax.grad(jx.accelerate(lambda x: function(seen, x) ** 2))(x), seen[...]
+
+    assert last_cotangent(3.0) == (6, 6)
+
+
 def test_jaxs_own_rules_leave_the_choice_to_lowering():
     step = jax.jit(jax.grad(jx.accelerate(lambda kernel: loss(jax.nn.relu(kernel) + jax.nn.softplus(kernel)))))
     assert ran_on_kernels(step, jax.device_put(KERNEL, CPU))[1]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -15,7 +14,7 @@ from jax_xsmm._core.placement import has_accelerator, platform_of
 from jax_xsmm._rewrite.entry.arguments import traced
 from jax_xsmm._rewrite.entry.nnx_models import call_with_models
 from jax_xsmm._rewrite.patterns import PATTERNS
-from jax_xsmm._rewrite.program.graph import Graph, bodies_of, opened, primitive_of
+from jax_xsmm._rewrite.program.graph import Graph, bodies_of, is_jaxs_own, opened, primitive_of
 from jax_xsmm._rewrite.program.interpreter import ACCELERATED, Rewriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,9 +49,8 @@ def _may_have_effects(jaxpr: Any) -> bool:
     """Those of a derivative's rule do not show until it is traced. The rules of JAX's own activations have none."""
 
     def has_users_rule(equation: Any) -> bool:
-        name, files = primitive_of(equation).lower(), (body.debug_info.func_filename for body in bodies_of(equation))
-        is_jaxs = "jvp" in name and any(Path(file or "").is_relative_to(Path(jax.__file__).parent) for file in files)
-        return name.startswith("custom") and not is_jaxs
+        name = primitive_of(equation).lower()
+        return name.startswith("custom") and not ("jvp" in name and any(map(is_jaxs_own, bodies_of(equation))))
 
     equations = opened(jaxpr)[0].eqns
     inner = (body for equation in equations for body in bodies_of(equation))

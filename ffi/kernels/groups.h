@@ -65,9 +65,9 @@ template <int kPixels>
 
 void WeighGroups(const DepthwiseLine& line) { WeighInBlocks(line, WeighGroupsOfPixels<kDepthwisePixels>); }
 
-// `to` is float32 here, and rounded already.
+// `from` is dz here, and `to` is x: float32, and rounded already.
 [[gnu::flatten]] void GroupGradient(const Window& arguments) {
-  constexpr int kInputs = 4;
+  constexpr int kInputs = 4;  // At a time. Those past a group's end take any lane, and their sums are dropped.
   const Window w = arguments;
   Fetcher fetch(w.upcoming, w.pixels * Min(kLanes, w.channels));
   ForEachVectorOfGroups(

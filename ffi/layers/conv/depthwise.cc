@@ -31,6 +31,9 @@ void PackWeights(const Backend& backend, Team& team, const Sweep& sweep, float* 
   });
 }
 
+// A longer window is summed in parts.
+Index TapsPerPart(const Sweep& sweep) { return std::min(kMostDepthwiseTaps, kMostGroupTerms / sweep.inputs); }
+
 // The taps of some outputs of a line, as runs for the kernel.
 class Runs {
  public:
@@ -38,8 +41,9 @@ class Runs {
       : sweep_(sweep),
         weights_(weights),
         zeros_(zeros.as<void>()),
-        runs_(std::min(sweep.geometry.places(), kMostDepthwiseTaps) * sizeof(TapRun), Type::kU8),
-        pixels_(std::min(sweep.geometry.places(), kMostDepthwiseTaps) * (longest + 1) * sizeof(void*), Type::kU8) {}
+        most_taps_(std::min(sweep.geometry.places(), TapsPerPart(sweep) + TapRun::kMostTaps)),
+        runs_(most_taps_ * sizeof(TapRun), Type::kU8),
+        pixels_(most_taps_ * (longest + 1) * sizeof(void*), Type::kU8) {}
 
   // Calls body(runs, their count) once for a short window, and else for each of the parts that are summed apart.
   void ForEachPart(const WindowPhase& phase, const Line& line, auto body) const {
@@ -50,7 +54,7 @@ class Runs {
     const bool shares = std::abs(width.tap_stride) == 1 && width.stride <= TapRun::kLongestStep;
     TapRun* const runs = runs_.as<TapRun>();
     const void** pixels = pixels_.as<const void*>();
-    Index count = 0, all_taps = 0;
+    Index count = 0, part_end = TapsPerPart(sweep_);
     for (Index d = deep.first_tap; d < deep.end_tap; ++d) {
       for (Index h = high.first_tap; h < high.end_tap; ++h) {
         const Index origin = phase.Input(line, d, h, 0) - width.Input(line.first, 0);
@@ -60,9 +64,10 @@ class Runs {
           taps = shares ? CeilDiv(left, CeilDiv(left, TapRun::kMostTaps)) : 1;
           const Index start = width.Input(line.first, w), step = taps > 1 ? width.stride : 1;
           if (start >= length || start + (line.count - 1) * width.stride + taps <= 0) continue;
-          if (all_taps + taps > kMostDepthwiseTaps) {
-            body(runs, count);
-            count = all_taps = 0, pixels = pixels_.as<const void*>();
+          // Parts end at fixed taps, so that the bits do not depend on where a line was cut.
+          if (const Index tap = (d * phase.height.taps + h) * width.taps + done; tap >= part_end) {
+            if (count) body(runs, count);
+            count = 0, pixels = pixels_.as<const void*>(), part_end = RoundUp(tap + 1, TapsPerPart(sweep_));
           }
           runs[count++] = {pixels, taps, step, weights_ + phase.Place(d, h, w) * place_stride};
           const Index columns = (line.count - 1) * step + taps, pitch = width.stride / step;
@@ -71,7 +76,6 @@ class Runs {
           while (begin < end && start + (end - 1) * pitch >= length) pixels[--end] = zeros_;
           for (Index i = begin; i < end; ++i) pixels[i] = x + (start + i * pitch) * bytes;
           pixels += columns;
-          all_taps += taps;
         }
       }
     }
@@ -82,12 +86,13 @@ class Runs {
   const Sweep& sweep_;
   const float* const weights_;
   const void* const zeros_;
+  const Index most_taps_;  // Of a part, whose last run may overhang.
   const Scratch runs_, pixels_;
 };
 
 void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const ConvOutput& output) {
   const Index group = sweep.inputs, channels = sweep.groups * group, places = sweep.geometry.places();
-  const bool rounds = sweep.compute == Type::kBf16, is_long = places > kMostDepthwiseTaps;
+  const bool rounds = sweep.compute == Type::kBf16, is_long = places > TapsPerPart(sweep);
   const bool packs = group > 1 || rounds || sweep.kernel.type != Type::kF32;
   const Index stride = WeightsStride(sweep);
   const Scratch packed(packs * (places * group * stride + kPanel)), zeros(channels);
@@ -134,13 +139,14 @@ void Convolve(const Backend& backend, Team& team, const Sweep& sweep, const Conv
   });
 }
 
-void SumGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer dz, Pointer dkernel) {
+// For each tap, the sum of the products of the pixels of sweep.x and of `to`, which is like the outputs.
+void SumGradient(const Backend& backend, Team& team, const Sweep& sweep, Pointer to, Pointer dkernel) {
   const Index group = sweep.inputs, channels = sweep.groups * group, rows = sweep.geometry.places() * group;
   const auto add = group == 1 ? backend.windows.weight_gradient : backend.windows.group_gradient;
-  const Slide slide(sweep.geometry, channels, sweep.x, dz, team.size());
+  const Slide slide(sweep.geometry, channels, sweep.x, to, team.size());
   const Index parts = std::clamp<Index>(slide.pieces(), 1, team.size());
   const GradientSum total(dkernel, rows, channels, parts);
-  const bool in_place = dz.type == Type::kF32 && sweep.compute == Type::kF32;
+  const bool in_place = to.type == Type::kF32 && sweep.compute == Type::kF32;
   const Index rounds = 1 + slide.pieces() / (parts * kPiecesPerRound), shares = parts * rounds;
   team.For(parts, [&](Index part) {
     // Each piece is summed apart, which loses less to rounding.
@@ -176,7 +182,8 @@ void KernelGradient(const Backend& backend, Team& team, const Sweep& sweep, Poin
 }  // namespace
 
 bool HasNarrowGroups(const Backend& backend, const Sweep& sweep) {
-  return sweep.groups > 1 && sweep.inputs == sweep.outputs && sweep.inputs <= backend.windows.widest_group;
+  return sweep.groups > 1 && sweep.inputs > 1 && sweep.inputs == sweep.outputs &&
+         sweep.inputs <= backend.windows.widest_group;
 }
 
 constinit const Method kDepthwise = {Convolve, KernelGradient};

@@ -10,6 +10,7 @@ constexpr Index kWeightColumns = 4 * kPanel;  // That are packed together, and t
 constexpr double kLaneCost = 8, kDepthwiseOutputCost = 4;  // In a tile's multiply-adds, and in taps.
 
 constexpr Index kMostDepthwiseTaps = 256;  // Whose tables of pixels are made at once.
+constexpr Index kMostGroupTerms = 1024;    // Of one float32 sum over taps and a narrow group's inputs.
 
 // In place.
 constexpr Index kLeastRun = 3;  // Words that lie side by side in the image.

@@ -267,6 +267,20 @@ def test_millions_of_equal_terms_in_the_kernels_gradient(inputs, outputs, groups
     np.testing.assert_allclose(gradient(0.7), 0.07 * pixels, rtol=5e-5)
 
 
+@pytest.mark.parametrize("width", [1, 4, 16])
+def test_a_window_that_is_summed_in_parts_gives_equal_bits_wherever_its_line_is_cut(width):
+    x, kernel = np.full((3, 700, CHANNELS), 0.7, np.float32), noise(0, 601, width, CHANNELS)
+    y = np.asarray(jx.conv(x, kernel, groups=CHANNELS // width))
+    assert (y == y[0]).all()
+
+
+@pytest.mark.parametrize("width", [1, 4, 8, 16])
+def test_small_terms_after_a_large_one_in_narrow_groups(width):
+    kernel = edited(np.full((31, 31, width, CHANNELS), 5.9e-8, np.float32), (0, 0, 0), 1)
+    y = jx.conv(np.ones((1, 31, 34, CHANNELS), np.float32), kernel, groups=CHANNELS // width, padding="VALID")
+    np.testing.assert_allclose(y, wide(kernel[..., 0]).sum(), rtol=1e-4)
+
+
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 1), (2, 16)])
 def test_a_long_moving_average(groups, width):
     channels = groups * width

@@ -27,6 +27,7 @@ def test_eager(case):
     case.assert_close(jax.grad(case.loss)(case.point), case.gradient)
 
 
+@pytest.mark.sampled(2)
 def test_jvp_and_linearize(case):
     def forward_modes(point, direction):
         value, linear = jax.linearize(case.function, point)

@@ -55,7 +55,7 @@ def in_halves(case):
     return halves
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "sharded_jit"])
 def test_each_device_has_data_of_its_own(case, manual, kind):

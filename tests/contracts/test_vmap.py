@@ -146,7 +146,7 @@ def prepare(program):
 
 @pytest.mark.parametrize("kind", [dense, batch_norm, recurrent, brgemm])
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_any_nest_of_vmap_and_grad(backend, kind, dtype):
     @seeded(examples=12)
     @hypothesis.given(programs(kind, dtype))

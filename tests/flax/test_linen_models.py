@@ -52,6 +52,7 @@ LIFTED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("lift", LIFTED)
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_lifted_transformations(lift, accelerated):

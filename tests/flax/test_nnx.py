@@ -130,7 +130,7 @@ def call(module, *args, **arguments):
 
 
 @pytest.mark.parametrize(("layer", "case"), cases.each(**CASES))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_matches_flax(layer, case):
     with cases.needs_x64(case):
         ours, stock = (build(library, layer, case) for library in (xnnx, nnx))

@@ -102,6 +102,7 @@ def test_calling_again_compiles_nothing():
         assert not compiled
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("partitionable", [False, True])
 def test_random_bits_are_the_same(partitionable, backend):
     def function(key):

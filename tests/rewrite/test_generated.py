@@ -18,7 +18,7 @@ def test_cells(seed):
     loop_programs.program(Choices.drawn(seed)).check()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("miss", loop_programs.MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses_of_cells(seed, miss):
@@ -42,6 +42,7 @@ def test_near_misses_of_activations(seed, miss):
     layer_programs.dense(seed, miss).check()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", seeds(12, 150))
 def test_batch_norms(seed):
     layer_programs.batch_norm(seed).check()

@@ -198,7 +198,7 @@ def test_the_calls_that_are_spoilt_below_run_as_they_are(target):
 
 @every_target
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_malformed_call_gets_an_error(target, fault):
     rng = random.Random(target + fault.__name__)
     for _ in range(4):

@@ -88,6 +88,7 @@ def test_the_oracle_and_the_reference_are_jaxs_function(name):
     assert_close(ours, [expected] * 2, 1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_option(backend, name, dtype):

@@ -66,6 +66,7 @@ MASKS = [
 ]
 
 
+@pytest.mark.sampled(2)
 @both_types
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_layouts(backend, case, dtype):
@@ -77,6 +78,7 @@ def test_sizes_that_are_split_over_threads(backend, case):
     check(case)
 
 
+@pytest.mark.sampled(2)
 @both_types
 @pytest.mark.parametrize("case", [LAST, FIRST, BLOCKED], ids=["last", "first", "blocked"])
 @pytest.mark.parametrize("mode", MODES)

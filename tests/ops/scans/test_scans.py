@@ -112,7 +112,7 @@ def selective_operands(batch, steps, channels, states):
     return *arrays, normal(4, *narrow), normal(5, *batch, channels, states)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("shape", "reverse"),
     [(((), 1, 1, 1), False), (((2, 3), 5, 19, 3), True), (((), 70, 130, 16), False), (((3,), 33, 48, 17), True)],

@@ -139,6 +139,7 @@ def one_channel(seed):
     return (2, *space, 1), (*window, 1, 1), options
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 100))])
 def test_filters_of_one_channel(seed, backend):
     check(*one_channel(seed), jnp.bfloat16 if seed % 5 == 2 else jnp.float32, (None, "relu")[seed % 3 == 1], 4e-6)

@@ -12,7 +12,7 @@ case = fixture_over(OPERATIONS + VARIANTS)
 
 
 @pytest.mark.no_kernel
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_the_right_answers_agree_with_finite_differences(case):
     """The kernels' higher derivatives come from the reference, so it cannot vouch for them alone."""
     ahead, behind = (case.exact(case.point + step * np.float64(case.direction)) for step in (1e-6, -1e-6))
@@ -20,14 +20,14 @@ def test_the_right_answers_agree_with_finite_differences(case):
     assert_close((case.jacobian @ case.direction, case.hessian @ case.direction), (pushed, bent), 1e-7)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 def test_eager(case):
     results = case.native(*case.operands)
     assert_close(results, case.reference(*case.operands), TOLERANCE)
     case.assert_close(jax.grad(case.loss)(case.point), case.gradient)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_jvp_and_linearize(case):
     def forward_modes(point, direction):
         value, linear = jax.linearize(case.function, point)
@@ -45,12 +45,12 @@ def test_jacobians(case):
     case.assert_close(actual, (case.jacobian, case.jacobian))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_hessian(case):
     case.assert_close(run_native(jax.hessian(case.loss), case.point), case.hessian)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_grad_of_grad(case):
     actual = run_native(jax.grad(lambda point: jax.grad(case.loss)(point) @ case.direction), case.point)
     case.assert_close(actual, case.hessian @ case.direction)

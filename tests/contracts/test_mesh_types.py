@@ -55,7 +55,7 @@ def in_halves(case):
     return halves
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "sharded_jit"])
 def test_each_device_has_data_of_its_own(case, manual, kind):
@@ -74,6 +74,7 @@ def test_each_device_has_data_of_its_own(case, manual, kind):
     assert_close(actual, expected, TOLERANCE)
 
 
+@pytest.mark.sampled(6)
 def test_gradients_per_example_with_weights_that_are_on_no_mesh(case):
     def per_example(function):
         return over_data(lambda *operands: gradients(function)(operands), case.operands)
@@ -85,6 +86,7 @@ def test_gradients_per_example_with_weights_that_are_on_no_mesh(case):
     assert_close(actual, expected, TOLERANCE)
 
 
+@pytest.mark.sampled(6)
 def test_shard_map_that_leaves_an_explicit_axis(case):
     operands = case.entry.operands(rows=8)
     expected = jax.jit(gradients(in_halves(case)))(operands)
@@ -94,6 +96,7 @@ def test_shard_map_that_leaves_an_explicit_axis(case):
     assert_close(actual, expected, TOLERANCE)
 
 
+@pytest.mark.sampled(6)
 def test_vmap_over_a_mesh_axis_around_shard_map(case):
     operands = case.entry.operands(rows=8)
     operands[0] = four_of(operands[0])

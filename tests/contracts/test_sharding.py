@@ -164,6 +164,7 @@ def test_without_an_axis_name_each_device_has_its_own_statistics():
     assert not communication(compiled)
 
 
+@pytest.mark.sampled(4)
 @both_kinds
 @pytest.mark.parametrize(
     ("name", "shape", "axes"),
@@ -341,6 +342,7 @@ with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.no_kernel
 def test_the_persistent_cache_serves_another_process_on_another_backend(tmp_path):
     """The two order their sets differently."""

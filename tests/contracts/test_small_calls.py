@@ -17,6 +17,7 @@ case = fixture_over(OPERATIONS + VARIANTS)
 MANY = 8192  # So many of any listed call are large.
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.no_kernel
 def test_values_and_derivatives(case):
     def everything(point, direction):

@@ -14,11 +14,13 @@ pytestmark = pytest.mark.sampled(3)
 case = fixture_over(OPERATIONS)
 
 
+@pytest.mark.sampled(6)
 def test_disable_jit(case):
     with jax.disable_jit():
         case.assert_close(case.value_and_gradient(case.point), (case.value, case.gradient))
 
 
+@pytest.mark.sampled(6)
 def test_debug_nans_finds_none(case):
     with jax.debug_nans(), jax.debug_infs():
         case.assert_close(case.value_and_gradient(case.point), (case.value, case.gradient))
@@ -41,6 +43,7 @@ def test_x64_leaves_float32_native(case):
     case.assert_close(actual, (case.value, case.gradient))
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.no_kernel
 def test_strict_settings_accept_every_rule(case, dtype):
@@ -66,6 +69,7 @@ def test_nested_vmap(case):
         assert_close(jax.tree.map(lambda array, at=(i, j): array[at], wide(actual)), expected, TOLERANCE)
 
 
+@pytest.mark.sampled(6)
 def test_gradients_per_example_take_one_call_per_pass_and_have_a_gradient(case):
     data, *others = case.operands
     datas = np.stack([data, 1 - data, 2 * data])
@@ -147,6 +151,7 @@ def test_an_export_may_leave_the_number_of_rows_open(case):
     case.assert_close(np.concatenate(wide(run_native(exported.call, case.operands)), axis=None), case.gradient)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.no_kernel
 def test_other_platforms_get_the_same_results_from_plain_jax(case):
     """With the check of its platform disabled, what was lowered for a TPU runs here. A GPU's `cumsum` would not."""

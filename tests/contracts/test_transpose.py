@@ -17,6 +17,7 @@ LINEAR = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LINEAR)
 def test_a_linear_use_can_be_transposed(backend, name):
     v, w, cotangent = (normal(seed, 4, 4) for seed in range(3))

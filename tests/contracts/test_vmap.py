@@ -158,6 +158,7 @@ def test_any_nest_of_vmap_and_grad(backend, kind, dtype):
     agrees()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("outputs, calls_in_groups", [(1, False), (3, False), (9, True)])
 @pytest.mark.parametrize("bias_axis", [0, None])
 def test_narrow_members_that_share_their_input_are_columns_of_one_layer(outputs, calls_in_groups, bias_axis):

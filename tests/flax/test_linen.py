@@ -89,7 +89,7 @@ def build(library, layer, case):
 
 
 @pytest.mark.parametrize(("layer", "case"), cases.each(**CASES))
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_matches_flax(layer, case):
     with cases.needs_x64(case):
         ours, stock = (build(library, layer, case) for library in (xnn, nn))
@@ -116,6 +116,7 @@ def test_every_argument_of_a_cell_has_a_case(cell):
     assert cases.arguments(getattr(nn, cell).__init__) - {"features"} <= cases.covered(CASES["RNN"], "cell_init")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("activation", ["gelu", nn.relu, jnp.sin])
 @pytest.mark.parametrize("falls_back", [False, True])
 def test_activation_and_residual(activation, falls_back):

@@ -33,6 +33,7 @@ def nnx_layers(gate_fn):
     return applying(xnnx), applying(nnx), filled(lambda: nnx.state(make(nnx)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("layers", [linen_layers, nnx_layers])
 @pytest.mark.parametrize(
     "gate_fn, native", [(jax.nn.sigmoid, ["gru"] * 2), (jax.nn.hard_sigmoid, [])], ids=["known", "other"]

@@ -130,7 +130,7 @@ def call(module, *args, **arguments):
 
 
 @pytest.mark.parametrize(("layer", "case"), cases.each(**CASES))
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_matches_flax(layer, case):
     with cases.needs_x64(case):
         ours, stock = (build(library, layer, case) for library in (xnnx, nnx))
@@ -169,6 +169,7 @@ def test_out_sharding_is_left_to_flax():
     assert actual.sharding.is_equivalent_to(expected.sharding, 3) and not kernels
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("activation", ["gelu", nnx.relu, jnp.sin])
 @pytest.mark.parametrize("falls_back", [False, True])
 def test_activation_and_residual(activation, falls_back):

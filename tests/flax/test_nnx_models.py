@@ -61,7 +61,7 @@ TRANSFORMED = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("transformation", TRANSFORMED)
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_transformations(transformation, accelerated):

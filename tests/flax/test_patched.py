@@ -90,6 +90,7 @@ def test_an_nnx_cell_with_one_more_variable_is_left_to_flax(owner):
     assert not entry.native and "other variables" in entry.reason
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("gate", [jax.nn.sigmoid, jax.nn.hard_sigmoid], ids=["native", "stock"])
 @pytest.mark.parametrize("flax", [nn, nnx], ids=["linen", "nnx"])
 def test_our_classes_may_take_the_place_of_those_of_flax(monkeypatch, flax, gate):

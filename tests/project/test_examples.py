@@ -34,6 +34,7 @@ def test_character_model_learns_a_file_saved_on_windows(tmp_path):
     assert "Katze zur Mühle" in output
 
 
+@pytest.mark.slow
 def test_gpt_learns_as_it_does_without_the_one_line(tmp_path):
     (text := tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     flags = ["--steps=60", "--hidden=32", "--layers=1", "--window=48", "--learning-rate=0.02", "--sample-length=200"]

@@ -96,6 +96,7 @@ def test_unusable_files_are_named_with_the_cause(example, tmp_path, fault):
     assert str(culprit) in message and cause in message
 
 
+@pytest.mark.slow
 def test_it_learns_a_folder_of_images(example, tmp_path):
     for label, pattern in ("corner", UPRIGHT), ("bar", UPRIGHT & UPRIGHT[::-1]):
         (folder := tmp_path / "images" / label).mkdir(parents=True)

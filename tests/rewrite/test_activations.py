@@ -62,7 +62,7 @@ def layer_with(activation):
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_spelling_is_fused_with_its_own_slopes(backend, name):
     activation, expected = SPELLINGS[name]

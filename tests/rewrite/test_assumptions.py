@@ -173,6 +173,7 @@ LINEAR = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LINEAR)
 def test_what_is_linear_can_be_transposed(name, kernels):
     function, point = LINEAR[name]

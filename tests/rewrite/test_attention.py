@@ -29,19 +29,20 @@ def assert_found(function, *args, **options):
     assert only(names, "attention") == ["attention"], jx.explain(jx.accelerate(function), *args)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", seeds(20, 400))
 def test_spellings(seed):
     attention_programs.program(seed).check()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("flavour", FLAVOURS)
 @pytest.mark.parametrize("seed", seeds(1, 8))
 def test_data_that_is_not_noise(seed, flavour):
     attention_programs.program(1000 + seed + len(flavour), None, FLAVOURS[flavour]).check()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("miss", attention_programs.MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses(seed, miss):
@@ -52,6 +53,7 @@ def plain(query, key, value, scores=lambda scores: scores, weights=lambda weight
     return weights(jax.nn.softmax(scores(query @ key.T))) @ value
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", attention_programs.MASKS)
 def test_each_mask_opens_the_same_pairs(name):
     """With one-hot values, the result is the weights."""
@@ -66,6 +68,7 @@ def test_each_mask_opens_the_same_pairs(name):
     assert [entry.name for entry in jx.explain(jx.accelerate(function), lengths)] == ["attention"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("masking", attention_programs.MASKINGS)
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])
 def test_fills_that_leave_no_weight(masking, fill):
@@ -164,6 +167,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.smoke
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", OPTIONS)

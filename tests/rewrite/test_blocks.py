@@ -188,7 +188,7 @@ def drawn_chain(seed):
     return function, FLAVOURS[rng.choice(["sparse", "flat", "outliers"])](x), layers
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("seed", range(30))
 def test_a_chain_is_one_call(backend, seed):
     function, *args = drawn_chain(seed)

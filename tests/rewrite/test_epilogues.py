@@ -52,6 +52,7 @@ def drawn(seed, kind):
     return function, args, tuple(steps), 2e-5 if dtype == np.float32 else 0.05
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", PRODUCTS)
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 25))])
 def test_any_steps(seed, kind):
@@ -71,7 +72,7 @@ def operands(kind):
     return [noise(index, *shape) for index, shape in enumerate([*shapes, column, column, full, full])]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", ["dense", "conv"])
 @pytest.mark.parametrize("index", range(6))
 def test_each_operand_alone_is_mapped_and_differentiated_twice(index, kind):
@@ -86,6 +87,7 @@ def test_each_operand_alone_is_mapped_and_differentiated_twice(index, kind):
     assert_same(function, np.stack([args[index], -args[index]]), outside=outside, tolerance=1e-4)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shared", [(), (4,), (5,), (2,), (0, 3)], ids=str)
 def test_tiny_members(shared, backend):
     axes = [None if index in shared else 0 for index in range(6)]
@@ -130,6 +132,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ENDINGS)
 def test_where_it_ends(name):
     function, expected = ENDINGS[name]

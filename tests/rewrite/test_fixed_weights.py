@@ -66,7 +66,7 @@ CELLS = {
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CELLS)
 def test_cells(name):
     function, count = CELLS[name]

@@ -18,7 +18,7 @@ def test_cells(seed):
     loop_programs.program(Choices.drawn(seed)).check()
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("miss", loop_programs.MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 3))
 def test_near_misses_of_cells(seed, miss):
@@ -31,23 +31,26 @@ def test_a_held_state_is_a_mask_if_only_the_carried_one_is_read(kind):
     dataclasses.replace(program, counts={kind: 1}).check()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", seeds(10, 150))
 def test_dense_layers(seed):
     layer_programs.dense(seed).check()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("miss", layer_programs.OTHER_ACTIVATIONS)
 @pytest.mark.parametrize("seed", seeds(1, 4))
 def test_near_misses_of_activations(seed, miss):
     layer_programs.dense(seed, miss).check()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", seeds(12, 150))
 def test_batch_norms(seed):
     layer_programs.batch_norm(seed).check()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("miss", layer_programs.NORM_MISSES)
 @pytest.mark.parametrize("seed", seeds(1, 4))
 def test_near_misses_of_batch_norms(seed, miss):
@@ -62,7 +65,7 @@ GENERATORS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("flavour", FLAVOURS)
 @pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("seed", seeds(1, 12))

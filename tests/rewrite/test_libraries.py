@@ -61,6 +61,7 @@ class Block(nn.Module):
 LENGTHS = {"seq_lengths": np.array([5, 2, 1]), "return_carry": True}
 
 
+@pytest.mark.sampled(2)
 @cases(
     ["lengths", "scan", "block"],
     lengths=(nn.RNN(nn.OptimizedLSTMCell(4)), LENGTHS, ["lstm"]),

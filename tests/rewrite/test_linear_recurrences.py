@@ -42,7 +42,7 @@ def affine(h, a, b):
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("length", "reverse"), [*itertools.product([1, 2, 3, 4, 5, 6, 8, 11, 17], [False, True])])
 def test_trees_of_any_length(length, reverse):
     a, b = np.tanh(noise(0, 2, length, 3)), noise(1, 2, length, 3)
@@ -110,7 +110,7 @@ OTHER_TREES = {
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", TREES | OTHER_TREES)
 def test_trees(name):
     assert scans((TREES | OTHER_TREES)[name], DECAY, DRIVE) == ["linear_scan"] * (name in TREES)
@@ -175,7 +175,7 @@ OTHER_LOOPS = {
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", LOOPS | OTHER_LOOPS)
 def test_loops(name):
     assert scans((LOOPS | OTHER_LOOPS)[name], DECAY, DRIVE) == ["linear_scan"] * (name in LOOPS)
@@ -294,7 +294,7 @@ NEARLY_MAMBAS = {
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", MAMBAS | NEARLY_MAMBAS)
 def test_mamba(name):
     assert scans((MAMBAS | NEARLY_MAMBAS)[name], *MAMBA) == ["selective_scan" if name in MAMBAS else "linear_scan"]

@@ -34,7 +34,7 @@ def is_packed(function, *args):
     return "packed once" in str(jx.explain(jx.accelerate(function), *args))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_kernel_that_is_closed_over(backend, name, dtype):

@@ -44,6 +44,7 @@ def test_resets_before_and_after_a_step_in_either_direction(reverse):
     loop_programs.program(own).check()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sizes", [{"steps": 0}, {"batch": (0,)}, {"inputs": 0}, {"hidden": 0}, {"hidden": 1}], ids=str)
 def test_loops_with_sizes_of_0_and_1(sizes):
     program = loop_programs.program(Choices("rnn", layout="joined", **sizes))

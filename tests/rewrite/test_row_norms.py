@@ -103,6 +103,7 @@ def program(seed, miss=None):
     return Program(choices, function, args, counts, tolerance=5e-5 if dtype == "float32" else 0.1)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", seeds(10, 150))
 def test_spellings(seed):
     program(seed).check()

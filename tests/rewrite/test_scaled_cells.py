@@ -108,7 +108,7 @@ OTHERS = {
 ARGUMENTS = WEIGHTS, XS, STATE, DROPOUT, FACTORS
 
 
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(48)
 @pytest.mark.parametrize(("name", "kind", "reverse"), [*itertools.product(STEPS, CELLS, [False, True])])
 def test_the_kernels_take_it(name, kind, reverse, backend):
     """With the masks and the factors as data, so that the backward kernel runs too."""
@@ -117,7 +117,7 @@ def test_the_kernels_take_it(name, kind, reverse, backend):
 
 
 @pytest.mark.smoke
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(("name", "kind"), [*itertools.product(list(STEPS)[:11], CELLS)])
 def test_masks_and_factors_have_their_own_gradients(name, kind):
     assert only(assert_same(looped(kind, STEPS[name], reverse=len(name) % 2 == 0), *ARGUMENTS), *CELLS) == [kind]

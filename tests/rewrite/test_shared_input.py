@@ -39,6 +39,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_same_function(name):
     function, count = PROGRAMS[name]
@@ -81,7 +82,7 @@ def test_the_gradient_of_the_input_is_summed_in_the_kernels(dtype, backend):
     assert "dx_so_far" in buffers(compiled.as_text()) and not re.search(r" (add|copy)\(", compiled.as_text())
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("mapped", [*itertools.combinations(range(5), 1), (1, 2, 3), (0, 1), (0, 1, 2, 3, 4)], ids=str)
 @pytest.mark.parametrize("moving", [0, 1, 2, 4])
 def test_some_operands_are_mapped_and_differentiated_twice(mapped, moving):

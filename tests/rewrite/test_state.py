@@ -107,6 +107,7 @@ REPEATED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", REPEATED)
 @pytest.mark.parametrize("outside", [lambda f: f, jax.grad], ids=["value", "grad"])
 def test_an_eager_call_compiles_no_more_than_the_bare_one(name, outside, kernels):
@@ -213,7 +214,7 @@ def original():
     return Model()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("outside", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_an_nnx_model_ends_up_as_under_nnx_jit(original, name, outside):

@@ -191,6 +191,7 @@ def refusal(call):
         return str(error)
 
 
+@pytest.mark.sampled(3)
 @every_target
 def test_the_calls_that_are_spoilt_below_run_as_they_are(target):
     assert {refusal(call) for call in calls_of(target)} == {None}
@@ -198,7 +199,7 @@ def test_the_calls_that_are_spoilt_below_run_as_they_are(target):
 
 @every_target
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_a_malformed_call_gets_an_error(target, fault):
     rng = random.Random(target + fault.__name__)
     for _ in range(4):
@@ -230,7 +231,7 @@ def resize_everywhere(call, rng):
 
 
 @every_target
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_unusual_calls_run_or_get_an_error(target):
     """The handlers accept more than the Python side ever asks for."""
     rng, refusals = random.Random(target), []

@@ -30,6 +30,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LAYERS)
 def test_plans_for_many_threads(name):
     layer, shapes = LAYERS[name]

@@ -24,17 +24,19 @@ def reaches_kernels(program):
     return bool(_extension.last_call()[0])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_it_reaches_the_kernels(name, warned):
     assert reaches_kernels(ON_KERNELS[name]) and not warned()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", AS_STOCK)
 def test_it_sees_stock_jax(name, warned):
     assert not reaches_kernels(AS_STOCK[name]) and not warned()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LEFT_WITH_A_WARNING)
 def test_it_is_left_with_one_warning(name, warned):
     assert not reaches_kernels(LEFT_WITH_A_WARNING[name])

@@ -79,6 +79,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.no_kernel
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_oracle_and_the_reference_are_jaxs_function(name):
@@ -88,7 +89,7 @@ def test_the_oracle_and_the_reference_are_jaxs_function(name):
     assert_close(ours, [expected] * 2, 1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_option(backend, name, dtype):
@@ -205,6 +206,7 @@ EDGES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", EDGES)
 def test_edge_cases(backend, name):
     arguments, expected = EDGES[name]

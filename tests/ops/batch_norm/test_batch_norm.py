@@ -66,19 +66,20 @@ MASKS = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @both_types
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_layouts(backend, case, dtype):
     check(case._replace(dtype=dtype))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", LARGE, ids=str)
 def test_sizes_that_are_split_over_threads(backend, case):
     check(case)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @both_types
 @pytest.mark.parametrize("case", [LAST, FIRST, BLOCKED], ids=["last", "first", "blocked"])
 @pytest.mark.parametrize("mode", MODES)
@@ -91,12 +92,14 @@ def test_modes_weigh_masked_parts_by_their_counts(backend, mode):
     check(LAST._replace(mode=mode, mask=(5, 3, 1, 19)))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mode", ["together", "given"])
 @pytest.mark.parametrize("chosen", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_any_mix_of_scale_bias_and_residual(backend, chosen, mode):
     check(LAST._replace(mode=mode, fused=tuple(itertools.compress(LAST.fused, chosen))))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "case",
     [LAST, FIRST._replace(dtype="bfloat16", fused=("scale", "bias")), BLOCKED._replace(mode="given")],
@@ -107,6 +110,7 @@ def test_activations(backend, activation, case):
     check(case._replace(activation=activation))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", MASKS, ids=str)
 def test_masks(backend, case):
     check(case)

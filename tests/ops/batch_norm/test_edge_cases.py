@@ -83,6 +83,7 @@ def far_from_zero(shape, axis, centre, first, dtype):
     return jnp.asarray(x), forward(case, {"x": wide(x)})
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("centre", "first", "dtype"),
     [(1e4, 0, "float32"), (1e4, -1e4, "float32"), (0.5, 1e6, "float32"), (100, 1e4, "bfloat16")],

@@ -46,6 +46,7 @@ def prepare_ensemble(case, mapped):
     return jax.jit(ensemble_step).lower(*arguments).compile(), arguments, (results, gradients)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("case", "axes"),
     [

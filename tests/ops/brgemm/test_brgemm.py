@@ -76,6 +76,7 @@ def zero_points(types, *a_shape):
     return {"a_zero_point": integers(2, *a_shape, dtype=types[0]), "b_zero_point": integers(3, dtype=types[1])}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("types", [(F32, F32), (BF16, BF16)], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_float_sums_of_every_shape(backend, shape, types):
@@ -84,6 +85,7 @@ def test_float_sums_of_every_shape(backend, shape, types):
     assert_exact(operands(types, shape) | extras)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("types", BYTE_PAIRS, ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_integer_sums_of_every_shape(backend, shape, types):
@@ -222,6 +224,7 @@ def differentiated(brgemm, dtype, ops):
     return with_gradients(program(ops, F32, brgemm)).lower(*arguments).compile(), arguments, expected
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("ops", CHAINS, ids="-".join)
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("brgemm", LIBRARIES)

@@ -75,6 +75,7 @@ def test_the_plain_clips_are_exact(backend, name):
     np.testing.assert_array_equal(native_value_and_slope(name, z), expected)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", KINKED)
 def test_the_slope_at_each_kink_is_that_of_jax(backend, name):
     z = column(-3, 0, 3, 6)
@@ -91,6 +92,7 @@ def test_relative_error_of_the_gates(backend, name):
     assert np.abs(actual).max() == 1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["gelu", "silu", "exact_gelu", "hard_swish", "leaky_relu", "elu", "softplus", "mish"])
 def test_error_of_the_other_rectifiers(backend, name):
     z, expected, _ = sweep(name)

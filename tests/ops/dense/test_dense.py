@@ -77,6 +77,7 @@ def assert_accurate(types, activation, dense):
     assert_close(actual_gradients, gradients, 5e-6 if types == "float32" else 2**-7)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("types", ["float32", "bfloat16", "float32_weights"])
 @pytest.mark.parametrize(
     ("shape", "outputs"), exempt_if(lambda shape, outputs: 0 in (*shape, outputs), SHAPES), ids=str
@@ -110,6 +111,7 @@ ACCURACY_CASES = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("types", "activation"), ACCURACY_CASES)
 def test_values_and_gradients(backend, types, activation):
     assert_accurate(types, activation, jx.dense)

@@ -130,6 +130,7 @@ def packed_case(shape, x_type, stored, dtype, gates):
     return with_gradients(layer).lower(*arguments).compile(), arguments, (y, (*gradients, dbias))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("shape", "x_type", "stored", "dtype", "gates"),
     [
@@ -205,6 +206,7 @@ def compressed_case(shape, zeros, x_type):
     return compressed_layer.lower(*arguments).compile(), arguments, (y, (dx.astype(x_type), dbias))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("shape", "zeros", "x_type"),
     [

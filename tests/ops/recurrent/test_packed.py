@@ -46,6 +46,7 @@ def check_packed(case, names=KERNELS, gates=None, prepare=lambda kernel: kernel)
         assert not np.asarray(gradients[name].panels)[padding_of(arrays[name])].any()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "mixed"])
 @pytest.mark.parametrize("cell", MAIN_CELLS)
 def test_both_kernels_packed(backend, cell, precision):
@@ -64,6 +65,7 @@ def test_one_packed_and_one_plain(backend, case, name):
     check_packed(case, (name,))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "case",
     [

@@ -76,6 +76,7 @@ def test_the_reference_has_the_same_signature(kind):
     assert parameters(jx) == parameters(jx.reference)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "mixed"])
 @pytest.mark.parametrize("cell", CELLS)
 def test_values_and_gradients(backend, cell, precision):
@@ -135,7 +136,7 @@ def test_optional_arguments(backend, case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_sizes(backend, case):
     check(case)
 

@@ -33,6 +33,7 @@ def ragged(cell, precision="float32", **fields):
     return Case(cell, precision, lengths=True, resets=True, **fields)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", [Case(cell, **flags) for cell in SHOWING_CELLS for flags in COMBINATIONS], ids=str)
 def test_every_combination_of_options(backend, case):
     check(case)
@@ -199,6 +200,7 @@ def test_training_memory_is_linear_in_time(cell):
     assert long <= 10.1 * short
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("cell", SHOWING_CELLS)
 @seeded(examples=20)

@@ -25,6 +25,7 @@ RAGGED = {"lengths": True, "resets": True, "mask": True}
 variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
 
+@pytest.mark.sampled(3)
 @variants
 @pytest.mark.parametrize(
     "fields",

@@ -109,7 +109,7 @@ def test_random_group_norms(backend, data):
         ("group_norm", (3, 32, 256), "bfloat16", {"groups": 2, "axis": 1, "activation": "relu"}),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_long_rows_and_many(backend, name, shape, dtype, options):
     given = ["scale", "bias", "residual"][: 3 if name == "group_norm" else 2]
     check(name, operands(shape, [shape[options.get("axis", -1)]], dtype, given), **options)
@@ -131,6 +131,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ops", [jx, pytest.param(jx.reference, marks=pytest.mark.no_kernel)], ids=["ours", "plain"])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("repeats", [1, 3000])
@@ -170,6 +171,7 @@ def test_one_value_in_a_row_gives_the_bias(backend, name, options):
     assert not gradients["x"].any() and not gradients["scale"].any() and (gradients["bias"] == 2).all()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shape, groups", [((3, 11), 1), ((3, 9), 3), ((3, 5, 9), 3)])
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 def test_junk_stays_in_its_row(backend, shape, groups, junk):

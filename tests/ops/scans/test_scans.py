@@ -71,7 +71,7 @@ DECAYS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("decay", DECAYS)
 @pytest.mark.parametrize("shape", [(60_000,), (10_000, 12)], ids=["one column", "one vector"])
 def test_long_sequences_that_threads_share(decay, shape, backend):

@@ -59,13 +59,14 @@ def check(x_shape, kernel_shape, options, dtype=jnp.float32, activation=None, to
     assert_close(gradients, expected, 8e-3 if dtype == jnp.bfloat16 else 4 * tolerance if activation else tolerance)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 400))])
 def test_random_layers(seed):
     dtype = jnp.bfloat16 if seed % 5 == 2 else jnp.float32
     check(*random_layer(seed), dtype, (None, "relu", "tanh")[seed % 3], precision=HIGHEST)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("groups", "width"), [(9, 2), (7, 3), (8, 4), (5, 4), (3, 6), (3, 8), (2, 11), (3, 16), (2, 24)]
 )
@@ -86,6 +87,7 @@ def test_a_multipliers_gradients_are_added_up_before_they_are_rounded():
 SAME = {"padding": ((1, 1), (1, 1))}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.smoke
 @pytest.mark.parametrize(
     ("x_shape", "kernel_shape", "options"),
@@ -112,6 +114,7 @@ WINOGRAD = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("shape", "outputs", "padding"), WINOGRAD)
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_winograd_keeps_its_bound(shape, outputs, padding, activation):

@@ -45,6 +45,7 @@ def check(kind, x, window, strides, padding):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 200))])
 def test_random_pools(seed):
     rng = np.random.default_rng(seed)
